@@ -1,0 +1,1 @@
+"""Run GPU test suites by name."""

@@ -1,0 +1,1 @@
+"""What each session does, one module a tool."""

@@ -1,0 +1,1 @@
+"""What this machine has, how a process is confined to part of it, and who holds what."""

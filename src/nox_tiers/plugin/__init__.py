@@ -1,0 +1,1 @@
+"""All that runs inside pytest. Nothing outside this folder imports it."""

@@ -1,0 +1,1 @@
+"""Starting, watching and ending process trees. Knows nothing of tests."""

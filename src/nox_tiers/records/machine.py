@@ -1,0 +1,37 @@
+"""A machine and its devices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Vendor = Literal["nvidia", "amd", "other", "cpu"]
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU, a MIG instance or a CPU core."""
+
+    uuid: str  # the same for every process and user of the host, whatever their masks
+    label: str  # its entry in a mask, and its name in reports
+    name: str
+    vendor: Vendor
+    memory: int
+    mig: bool = False
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[Device, ...]  # only those within the inherited mask
+    cores: tuple[Device, ...]  # only as many as the CPU quota allows
+    memory: int  # RAM, within the container's limit
+    declared: bool = False
+    notes: tuple[str, ...] = ()  # what detection could not do, or left out
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """What the driver says of one device, whoever the users are."""
+
+    used: int
+    holders: tuple[str, ...] = ()  # for people to read: the driver's pids may be another namespace's

@@ -1,0 +1,48 @@
+"""Models: as declared, as asked for, and as handed to a test."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A checked declaration. With neither `path` nor `build`, it comes from the hub."""
+
+    id: str
+    size: int | None = None
+    abilities: frozenset[str] = frozenset()
+    max_len: int | None = None
+    revision: str | None = None
+    files: tuple[str, ...] = ()  # patterns; none means every file
+    gated: bool = False
+    memory: int | None = None
+    path: Path | None = None
+    build: Callable[[Path], object] | None = None
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """What a `model` mark or `models.get` asks for."""
+
+    id: str | None = None
+    needs: frozenset[str] = frozenset()
+    min_len: int | None = None
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """A model that is ready on this machine: what the `model` fixture gives."""
+
+    id: str
+    path: Path
+    max_len: int | None
+
+
+@dataclass(frozen=True)
+class FetchProgress:
+    activity: str  # "downloading", "building" or "waiting for another process"
+    done: int = 0  # bytes
+    total: int | None = None

@@ -1,0 +1,1 @@
+"""Showing a run: in a terminal, as JUnit XML and as a page."""

@@ -1,0 +1,1 @@
+"""Carrying out a run: environments, controllers, workers and downloads."""

@@ -1,0 +1,1 @@
+"""The thin layer that turns declarations and tools into Nox sessions."""
