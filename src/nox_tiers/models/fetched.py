@@ -1,0 +1,218 @@
+"""Models from the hub: when to ask it, what to fetch, and what to drop."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from nox_tiers.models import settings
+from nox_tiers.models.faults import GET_ACCESS, MAKE_ROOM, TRY_LATER
+from nox_tiers.models.hub import Hub
+from nox_tiers.models.listing import (
+    ListedFile,
+    guess_listing,
+    load_listing,
+    matching,
+    problem_with,
+    problems_in,
+    save_listing,
+)
+from nox_tiers.models.locking import locked, remove_abandoned_downloads
+from nox_tiers.models.repo import Repo, is_commit
+from nox_tiers.records.errors import MachineFault, UserError
+from nox_tiers.records.model import FetchProgress, ModelSpec
+from nox_tiers.records.units import show_size
+
+
+class HubModel:
+    def __init__(self, model: ModelSpec) -> None:
+        self._name = model.id
+        self._patterns = model.files
+        self._revision = model.revision or "main"
+        self._pinned = is_commit(self._revision)
+        self._repo = Repo(model.id)
+
+    def ensure(self, progress: Callable[[FetchProgress], None]) -> Path:
+        if switch := settings.offline_switch():
+            commit = self._commit_offline(switch)
+        else:
+            with closing(Hub(self._name, self._revision, self._repo)) as hub:
+                commit = self._commit_online(hub, progress)
+        self._write_refs(commit)
+        return self._repo.snapshots / commit
+
+    def cached(self) -> Path | None:
+        commit = self._usable_commit()
+        return self._repo.snapshots / commit if commit else None
+
+    def verify(self) -> list[str]:
+        refs = [self._repo.ref_problem(name) for name in self._ref_names()]
+        problems = [problem for problem in refs if problem]
+        if commit := self._local_commit():
+            return problems + self._problems(commit, hashes=True)
+        return problems or ["it is not in the cache"]
+
+    def repair(self) -> None:
+        if not self._repo.folder.exists():
+            return
+        with locked(self._name, self._repo):
+            if commit := self._local_commit():
+                self._drop_damaged(commit, self._expected(commit), hashes=True)
+            for name in filter(self._repo.ref_problem, self._ref_names()):
+                self._repo.ref(name).unlink(missing_ok=True)
+            remove_abandoned_downloads(self._repo)
+
+    # What the cache alone can tell.
+
+    def _local_commit(self) -> str | None:
+        commit = self._revision if self._pinned else self._repo.commit_of(self._revision)
+        return commit if commit and (self._repo.snapshots / commit).is_dir() else None
+
+    def _usable_commit(self) -> str | None:
+        commit = self._local_commit()
+        if commit is None or self._is_complete(commit):
+            return commit
+        # Other tools may leave no listing. Their copy is taken as whole only where it cannot
+        # be completed, since it may be no more than a config.json.
+        frozen = settings.offline_switch() or not self._repo.is_writable()
+        return commit if frozen and not self._problems(commit) else None
+
+    def _is_complete(self, commit: str) -> bool:
+        return load_listing(self._repo, commit) is not None and not self._problems(commit)
+
+    def _expected(self, commit: str) -> list[ListedFile]:
+        listing = load_listing(self._repo, commit) or guess_listing(self._repo.snapshots / commit)
+        return matching(listing, self._patterns)
+
+    def _problems(self, commit: str, *, hashes: bool = False) -> list[str]:
+        if files := self._expected(commit):
+            return problems_in(self._repo.snapshots / commit, files, hashes=hashes)
+        return [f"no cached file matches files={list(self._patterns or '*')}"]
+
+    def _commit_offline(self, switch: str) -> str:
+        if commit := self._usable_commit():
+            return commit
+        commit = self._local_commit()
+        if commit and (listing := load_listing(self._repo, commit)):
+            self._wanted(listing)  # the patterns may be at fault, and not the cache
+        damage = _some(self._problems(commit)) if commit else self._repo.ref_problem(self._revision)
+        state = (
+            f"its copy in {self._repo.folder} is damaged or incomplete ({damage})"
+            if damage
+            else f"revision {self._revision} is not in the cache {self._repo.root}"
+        )
+        raise UserError(
+            f"model {self._name}: {state}, and {switch} forbids fetching it. Run again once with "
+            f"{switch} unset, or set HF_HOME to a cache that has the whole model."
+        )
+
+    # What needs the hub.
+
+    def _commit_online(self, hub: Hub, progress: Callable[[FetchProgress], None]) -> str:
+        fallback = self._usable_commit()
+        writable = self._repo.is_writable()
+        if fallback and (self._pinned or not writable) and self._is_complete(fallback):
+            return fallback
+        try:
+            commit = self._revision if self._pinned else hub.commit(retry=not fallback)
+            if not writable:
+                return self._check_read_only(hub, fallback or commit)
+        except MachineFault as fault:
+            if fallback and not isinstance(fault, _ReadOnly):
+                return fallback
+            raise
+        if not self._is_complete(commit):
+            with locked(self._name, self._repo, progress):
+                if not self._is_complete(commit):
+                    self._fetch(hub, commit, progress)
+        return commit
+
+    def _check_read_only(self, hub: Hub, commit: str) -> str:
+        files = self._wanted(hub.listing(commit))
+        if problems := problems_in(self._repo.snapshots / commit, files):
+            raise _ReadOnly(
+                f"model {self._name}: the cache {self._repo.root} is read-only, and does not have "
+                f"the whole model ({_some(problems)}). {GET_ACCESS}"
+            )
+        return commit
+
+    def _fetch(self, hub: Hub, commit: str, progress: Callable[[FetchProgress], None]) -> None:
+        repo, snapshot = self._repo, self._repo.snapshots / commit
+        listing = hub.listing(commit)
+        files = self._wanted(listing)
+        for folder in {repo.blobs, *((snapshot / file.name).parent for file in files)}:
+            repo.make_folder(folder)
+        remove_abandoned_downloads(repo)
+        save_listing(repo, commit, listing)  # first, so that a partial snapshot is known as one
+        self._drop_damaged(commit, files, hashes=False)
+        if missing := [file for file in files if not (snapshot / file.name).exists()]:
+            self._check_space(missing)
+            try:
+                hub.download(commit, missing, progress)
+            finally:
+                remove_abandoned_downloads(repo)
+        if problems := problems_in(snapshot, files):
+            raise MachineFault(
+                f"model {self._name}: the hub sent something else than it listed "
+                f"({_some(problems)}). {TRY_LATER}"
+            )
+
+    def _wanted(self, listing: Sequence[ListedFile]) -> list[ListedFile]:
+        if files := matching(listing, self._patterns):
+            return files
+        names = _some([file.name for file in listing], most=12) or "nothing"
+        raise UserError(
+            f"model {self._name}: files={list(self._patterns or '*')} matches no file of revision "
+            f"{self._revision}, which has {names}. Correct files= or revision=."
+        )
+
+    def _check_space(self, missing: Sequence[ListedFile]) -> None:
+        sizes = {file.digest or file.name: file.size or 0 for file in missing}
+        needed = sum(size for blob, size in sizes.items() if not (self._repo.blobs / blob).exists())
+        disk = shutil.disk_usage(self._repo.blobs)
+        if disk.total and needed > disk.free:  # some network mounts report no size at all
+            raise MachineFault(
+                f"model {self._name}: it needs {show_size(needed)}, but the disk that holds "
+                f"{self._repo.root} has {show_size(disk.free)} free. {MAKE_ROOM}"
+            )
+
+    def _drop_damaged(self, commit: str, files: Sequence[ListedFile], *, hashes: bool) -> None:
+        """The library takes any file that exists as whole, so each link in the chain must go."""
+        repo = self._repo
+        for file in files:
+            link = repo.snapshots / commit / file.name
+            blob = repo.blobs / file.digest if file.digest else link
+            # A blob that the link leads to is checked along with the link.
+            for path in [link] if blob.resolve() == link.resolve() else [link, blob]:
+                if problem_with(path, file, hashes=hashes):
+                    self._unlink_chain(path)
+
+    def _unlink_chain(self, path: Path) -> None:
+        while path.parent.resolve().is_relative_to(self._repo.root.resolve()):
+            target = path.parent / path.readlink() if path.is_symlink() else None
+            path.unlink(missing_ok=True)
+            if target is None:
+                break
+            path = target
+
+    def _ref_names(self) -> list[str]:
+        return ["main"] if self._pinned else sorted({"main", self._revision})
+
+    def _write_refs(self, commit: str) -> None:
+        """Let tools that load by name find it offline. Only the hub's own word moves a good ref."""
+        for name in self._ref_names():
+            current = self._repo.commit_of(name)
+            if current is None or (name == self._revision and current != commit):
+                with suppress(OSError):  # the folder serves even if the cache is read-only
+                    self._repo.write(self._repo.ref(name), commit)
+
+
+class _ReadOnly(MachineFault):
+    """The hub has answered, and the copy here is known to fall short."""
+
+
+def _some(items: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more

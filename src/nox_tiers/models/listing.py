@@ -1,0 +1,113 @@
+"""Which files a snapshot should have, and whether those on disk match."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from nox_tiers.models.repo import Repo
+
+_DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_QUICK_TO_HASH = 32 << 20
+
+
+class ListedFile(NamedTuple):
+    name: str
+    size: int | None
+    digest: str | None  # SHA-256, or git's SHA-1; also the name of its blob
+
+
+def listed_file(name: str, size: int | None, digest: str | None) -> ListedFile:
+    """A checked entry: these names decide what a repair deletes."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f"{name!r} lies outside the model's folder")
+    # The hub masks the hashes of a gated model.
+    digest = digest if digest and _DIGEST.fullmatch(digest) else None
+    return ListedFile(name, None if size is None else int(size), digest)
+
+
+def save_listing(repo: Repo, commit: str, files: Sequence[ListedFile]) -> None:
+    repo.write(_listing_path(repo, commit), json.dumps(files))
+
+
+def load_listing(repo: Repo, commit: str) -> list[ListedFile] | None:
+    """Our own listing, else the one that a recent `snapshot_download` leaves."""
+    unusable = (OSError, ValueError, LookupError, TypeError, AttributeError)
+    with suppress(*unusable):
+        return [listed_file(*row) for row in json.loads(_listing_path(repo, commit).read_bytes())]
+    with suppress(*unusable):
+        tree = json.loads((repo.folder / "trees" / f"{commit}.json").read_bytes())
+        if tree["format_version"] == 1:
+            return [
+                listed_file(name, entry["size"], entry.get("lfs_sha256") or entry["blob_id"])
+                for name, entry in tree["files"].items()
+            ]
+    return None
+
+
+def guess_listing(snapshot: Path) -> list[ListedFile]:
+    """The files that a snapshot has, with the hashes that their links name, and no sizes."""
+    return [
+        listed_file(name, None, path.readlink().name if path.is_symlink() else None)
+        for name, path in files_under(snapshot).items()
+    ]
+
+
+def files_under(folder: Path) -> dict[str, Path]:
+    paths = sorted(path for path in folder.rglob("*") if not path.is_dir())
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def matching(files: Iterable[ListedFile], patterns: Sequence[str]) -> list[ListedFile]:
+    """Select as `allow_patterns` does in huggingface_hub."""
+    globs = [pattern + "*" if pattern.endswith("/") else pattern for pattern in patterns] or ["*"]
+    return [file for file in files if any(fnmatchcase(file.name, glob) for glob in globs)]
+
+
+def problems_in(snapshot: Path, files: Iterable[ListedFile], *, hashes: bool = False) -> list[str]:
+    found = (problem_with(snapshot / file.name, file, hashes=hashes) for file in files)
+    return [problem for problem in found if problem]
+
+
+def problem_with(path: Path, file: ListedFile, *, hashes: bool = False) -> str | None:
+    if not path.is_file():
+        return f"{file.name} is missing"
+    size, expected = path.stat().st_size, file.size
+    if expected is None and size <= _QUICK_TO_HASH:
+        hashes = True
+    elif expected is None and file.name.endswith(".safetensors"):
+        expected = _size_by_header(path)
+    if expected is not None and size != expected:
+        what = "is cut short" if size < expected else "is too long"
+        return f"{file.name} {what} ({size:,} bytes, not {expected:,})"
+    if hashes and file.digest and digest_of(path, git=len(file.digest) == 40) != file.digest:
+        return f"{file.name} does not match its hash"
+    return None
+
+
+def digest_of(path: Path, *, git: bool = False) -> str:
+    header = b"blob %d\0" % path.stat().st_size
+    digest = hashlib.sha1(header, usedforsecurity=False) if git else hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _size_by_header(safetensors: Path) -> int | None:
+    with safetensors.open("rb") as file, suppress(ValueError, LookupError, TypeError):
+        length = int.from_bytes(file.read(8), "little")
+        header = dict(json.loads(file.read(min(length, _QUICK_TO_HASH))))
+        header.pop("__metadata__", None)
+        return 8 + length + max(int(tensor["data_offsets"][1]) for tensor in header.values())
+    return None
+
+
+def _listing_path(repo: Repo, commit: str) -> Path:
+    return repo.folder / "nox-tiers" / f"{commit}.json"

@@ -1,0 +1,85 @@
+"""One writer at a time for each model, across processes and users."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from nox_tiers.models import settings
+from nox_tiers.models.repo import Repo, set_mode
+from nox_tiers.records.errors import MachineFault
+from nox_tiers.records.model import FetchProgress
+from nox_tiers.records.units import show_duration
+
+_PULSE_SECONDS = 0.25
+
+
+@contextmanager
+def locked(
+    name: str, repo: Repo, progress: Callable[[FetchProgress], None] = lambda _: None
+) -> Iterator[None]:
+    """Hold the model's lock. Wait for as long as its holder shows that it is running."""
+    from filelock import FileLock, Timeout
+
+    limit = settings.stall_limit()
+    repo.make_folder(repo.locks)
+    lock = FileLock(repo.locks / "nox-tiers.lock", mode=0o666)
+    pulse = repo.locks / "nox-tiers.pulse"  # apart from the lock file, which waiters touch too
+    last_beat, heard_at = None, time.monotonic()
+    while True:
+        with suppress(Timeout):
+            lock.acquire(timeout=_PULSE_SECONDS)
+            break
+        progress(FetchProgress("waiting for another process"))
+        if (beat := _last_beat(pulse)) != last_beat:
+            last_beat, heard_at = beat, time.monotonic()
+        elif time.monotonic() - heard_at > limit:
+            raise MachineFault(
+                f"model {name}: the process that holds {lock.lock_file} has shown no sign of life "
+                f"for {show_duration(limit)}. Resume or end it (`fuser` on that file names it), "
+                f"or raise {settings.STALL_VARIABLE}."
+            )
+    try:
+        with _beating(pulse):
+            yield
+    finally:
+        lock.release()
+
+
+def remove_abandoned_downloads(repo: Repo) -> None:
+    """Delete the partial files that nobody is writing: any writer holds the library's blob lock."""
+    from filelock import FileLock
+
+    for partial in repo.blobs.glob("*.incomplete"):
+        blob_lock = repo.locks / f"{partial.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(blob_lock, timeout=0, mode=0o664):  # Timeout is an OSError
+            partial.unlink()
+
+
+def _last_beat(pulse: Path) -> int | None:
+    with suppress(OSError), pulse.open("rb") as file:  # opening it makes NFS look again
+        return os.fstat(file.fileno()).st_mtime_ns
+    return None
+
+
+@contextmanager
+def _beating(pulse: Path) -> Iterator[None]:
+    def beat() -> None:
+        while not done.wait(_PULSE_SECONDS):
+            with suppress(OSError):
+                pulse.touch()
+
+    pulse.touch()
+    set_mode(pulse, 0o666)
+    done = threading.Event()
+    thread = threading.Thread(target=beat, name="nox-tiers model lock", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,80 @@
+"""Getting a declared model onto this machine, wherever it comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nox_tiers.models.built import BuiltModel
+from nox_tiers.models.faults import storage_fault
+from nox_tiers.models.fetched import HubModel
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.model import FetchProgress, ModelSpec
+
+
+def ensure(model: ModelSpec, progress: Callable[[FetchProgress], None]) -> Path:
+    """The folder that holds the complete model, which is fetched or built if need be.
+
+    Raises MachineFault where a retry later or elsewhere can help, and UserError otherwise.
+    """
+    with _explained(model):
+        return _source(model).ensure(progress)
+
+
+def cached(model: ModelSpec) -> Path | None:
+    """The model's folder, if it is complete here. Makes no request and writes nothing."""
+    with _explained(model):
+        return _source(model).cached()
+
+
+def verify(model: ModelSpec) -> list[str]:
+    """What is missing or damaged, judged by every file's hash. Makes no request."""
+    with _explained(model):
+        return _source(model).verify()
+
+
+def repair(model: ModelSpec) -> None:
+    """Drop what `verify` finds damaged, so that `ensure` gets it again."""
+    with _explained(model):
+        _source(model).repair()
+
+
+class _LocalFolder:
+    """A model that its owner looks after."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self._name = name
+        self._folder = folder
+
+    def ensure(self, progress: Callable[[FetchProgress], None]) -> Path:
+        if problems := self.verify():
+            raise UserError(
+                f"model {self._name}: {problems[0]}. Put the model there, or correct path=."
+            )
+        return self._folder
+
+    def cached(self) -> Path | None:
+        return None if self.verify() else self._folder
+
+    def verify(self) -> list[str]:
+        return [] if self._folder.is_dir() else [f"there is no folder {self._folder}"]
+
+    def repair(self) -> None:
+        pass
+
+
+def _source(model: ModelSpec) -> _LocalFolder | BuiltModel | HubModel:
+    if model.path is not None:
+        return _LocalFolder(model.id, model.path)
+    if model.build is not None:
+        return BuiltModel(model, model.build)
+    return HubModel(model)
+
+
+@contextmanager
+def _explained(model: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise storage_fault(model.id, error) from error
