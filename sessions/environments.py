@@ -1,0 +1,12 @@
+"""What is installed where tests run. nox-tiers adds itself and pytest."""
+
+from nox_tiers import Environment
+
+default = Environment(
+    "default",
+    install=["torch==2.13.0", "transformers", "accelerate"],
+    constraints="constraints/default.txt",
+)
+
+# PyPI's torch sees no AMD GPU, so AMD machines bring these packages in their image.
+rocm = Environment("rocm", system=True)

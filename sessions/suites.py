@@ -1,0 +1,61 @@
+"""Which tests belong together, where they run, and which changes affect them."""
+
+from nox_tiers import Suite, Target
+
+# Every suite names the CPU, so that all of them run on a laptop.
+ONE_DEVICE = ["l4", "h200-mig", "mi300x", "cpu"]
+
+
+def engine(*modules):
+    """The code that a suite tests. Its own paths and conftests count without being listed."""
+    return [f"tests/inference/engine/{module}.py" for module in ("device", "loading", *modules)]
+
+
+correctness = Suite(
+    "correctness",
+    paths=["tests/inference/test_correctness.py", "tests/inference/test_sampling.py"],
+    sources=engine("decoding", "sampling"),
+    hardware=ONE_DEVICE,
+)
+
+chat = Suite(
+    "chat",
+    paths=["tests/inference/test_chat.py"],
+    sources=engine("decoding"),
+    tiers=["l3", "nightly"],
+    hardware=["l4", "cpu"],
+    # A fixture asks for it, which collection cannot see. Listed here, it is fetched ahead.
+    models=["HuggingFaceTB/SmolLM2-135M-Instruct"],
+)
+
+spec_decode = Suite(
+    "spec-decode",
+    paths=["tests/inference/spec_decode/test_ngram.py"],
+    includes=["eagle"],
+    sources=engine("decoding", "speculation", "ngram"),
+    hardware=ONE_DEVICE,
+)
+
+eagle = Suite(
+    "eagle",
+    paths=["tests/inference/spec_decode/test_eagle.py"],
+    sources=[*engine("decoding", "speculation", "eagle"), "sessions/recipes.py"],
+    hardware=["h200-mig", "cpu"],
+)
+
+sequence_parallel = Suite(
+    "sequence-parallel",
+    paths=["tests/inference/distributed/test_sequence_parallel.py"],
+    sources=engine("attention", "ranks"),
+    hardware=["h100-x2", "mi300x", "cpu"],
+)
+
+tp_smoke = Suite(
+    "tp-smoke",
+    paths=["tests/inference/distributed/test_tp_smoke.py"],
+    sources=[*engine("decoding", "ranks", "server"), "sessions/recipes.py"],
+    tiers=["l3", "nightly"],
+    budget="15m",
+    # H100s are scarce: after a merge this target waits to be asked for, and at night it runs.
+    hardware=[Target("h100-x2", optional=True), "cpu"],
+)

@@ -1,0 +1,1 @@
+"""A toy inference engine: the code under test, standing where your product would."""
