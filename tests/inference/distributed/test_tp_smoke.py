@@ -8,7 +8,8 @@ from inference.engine.server import serve
 
 pytestmark = pytest.mark.advanced_model
 
-PROMPT = [3, 14, 15, 92, 65, 35, 89, 79]
+# From both halves of the vocabulary, since each rank embeds only its own.
+PROMPT = [3, 141, 59, 226, 53, 189, 79, 232]
 
 
 @pytest.mark.devices(2, memory="4GiB")
