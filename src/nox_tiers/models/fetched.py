@@ -117,22 +117,22 @@ class HubModel:
             return fallback
         try:
             commit = self._revision if self._pinned else hub.commit(retry=not fallback)
-            if not writable:
-                return self._check_read_only(hub, fallback or commit)
-        except MachineFault as fault:
-            if fallback and not isinstance(fault, _ReadOnly):
+            listing = None if writable else hub.listing(fallback or commit)
+        except MachineFault:
+            if fallback:
                 return fallback
             raise
+        if listing is not None:
+            return self._check_read_only(fallback or commit, listing)
         if not self._is_complete(commit):
             with locked(self._name, self._repo, progress):
                 if not self._is_complete(commit):
                     self._fetch(hub, commit, progress)
         return commit
 
-    def _check_read_only(self, hub: Hub, commit: str) -> str:
-        files = self._wanted(hub.listing(commit))
-        if problems := problems_in(self._repo.snapshots / commit, files):
-            raise _ReadOnly(
+    def _check_read_only(self, commit: str, listing: Sequence[ListedFile]) -> str:
+        if problems := problems_in(self._repo.snapshots / commit, self._wanted(listing)):
+            raise MachineFault(
                 f"model {self._name}: the cache {self._repo.root} is read-only, and does not have "
                 f"the whole model ({_some(problems)}). {GET_ACCESS}"
             )
@@ -207,10 +207,6 @@ class HubModel:
             if current is None or (name == self._revision and current != commit):
                 with suppress(OSError):  # the folder serves even if the cache is read-only
                     self._repo.write(self._repo.ref(name), commit)
-
-
-class _ReadOnly(MachineFault):
-    """The hub has answered, and the copy here is known to fall short."""
 
 
 def _some(items: Sequence[str], most: int = 3) -> str:

@@ -159,6 +159,8 @@ class Hub:
             env={
                 # The library reconnects five times; together those should last out our limit.
                 "HF_HUB_DOWNLOAD_TIMEOUT": str(max(10, round(limit / 6))),
+                # Xet retries by itself, out of our sight, and would pause for minutes.
+                "HF_XET_CLIENT_RETRY_MAX_DURATION": "3s",
                 **os.environ,
                 "HF_HUB_DISABLE_PROGRESS_BARS": "1",
                 "PYTHONSAFEPATH": "1",  # the project's own files must not shadow a library

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import threading
 import time
@@ -54,6 +55,12 @@ def remove_abandoned_downloads(repo: Repo) -> None:
     """Delete the partial files that nobody is writing: any writer holds the library's blob lock."""
     from filelock import FileLock
 
+    for blob_lock in repo.locks.glob("*.lock"):
+        # The library cannot open a lock file that a user outside our groups has left behind.
+        if not os.access(blob_lock, os.W_OK, effective_ids=True):
+            with suppress(OSError), blob_lock.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                blob_lock.unlink()
     for partial in repo.blobs.glob("*.incomplete"):
         blob_lock = repo.locks / f"{partial.name.partition('.')[0]}.lock"
         with suppress(OSError), FileLock(blob_lock, timeout=0, mode=0o664):  # Timeout is an OSError

@@ -31,18 +31,17 @@ class Repo:
 
     def mode(self) -> int:
         """The permissions of the cache. What we add follows them, so a shared one stays shared."""
-        return stat.S_IMODE(self.root.stat().st_mode)
+        # Without the sticky bit, which would stop one user from finishing another's download.
+        return stat.S_IMODE(self.root.stat().st_mode) & ~stat.S_ISVTX
 
     def make_folder(self, folder: Path) -> None:
         self.root.mkdir(parents=True, exist_ok=True)
-        # A sticky folder can refuse to open another user's lock file.
-        mode = self.mode() & ~stat.S_ISVTX if folder == self.locks else self.mode()
         path = self.root
         for part in folder.relative_to(self.root).parts:
             path /= part
             with suppress(FileExistsError):
                 path.mkdir()
-                set_mode(path, mode)
+                set_mode(path, self.mode())
 
     def write(self, path: Path, text: str) -> None:
         """Replace a file in one step, for readers that hold no lock."""
