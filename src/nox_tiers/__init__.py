@@ -1,1 +1,41 @@
-"""Run GPU test suites by name."""
+"""Run GPU test suites by name.
+
+PYTEST_DONT_REWRITE: this package is loaded before pytest starts, and holds no tests.
+"""
+
+from __future__ import annotations
+
+from nox_tiers.declare.types import (
+    Command,
+    Environment,
+    Hardware,
+    Model,
+    Pytest,
+    Quarantine,
+    Suite,
+    Target,
+    Tier,
+)
+
+__all__ = [
+    "Command",
+    "Environment",
+    "Hardware",
+    "Model",
+    "Pytest",
+    "Quarantine",
+    "Suite",
+    "Target",
+    "Tier",
+    "register",
+]
+
+
+def register(*, prefix: str = "") -> None:
+    """Make a Nox session of each tier, hardware group and suite in ``sessions/``, and of each tool.
+
+    Call it from ``noxfile.py``. `prefix` goes before every session's name.
+    """
+    from nox_tiers.sessions.registry import register_sessions
+
+    register_sessions(prefix)

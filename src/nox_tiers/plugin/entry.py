@@ -1,1 +1,78 @@
-"""The pytest plugin."""
+"""The plugin that every pytest loads: the marks and the fixtures.
+
+PYTEST_DONT_REWRITE
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from nox_tiers.records.model import LocalModel, ModelRequest
+
+# Set in a worker, whose models come from the nox process.
+MODEL_SOURCE: pytest.StashKey[Callable[[ModelRequest], LocalModel]] = pytest.StashKey()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for line in (
+        "devices(count, memory=None, cpu=True): how many devices the test needs, and how much "
+        "memory on each. Without memory= it has them to itself.",
+        "model(id=None, needs=(), min_len=None): a model that the test needs, by name or by its "
+        "abilities. Repeat it for more.",
+    ):
+        config.addinivalue_line("markers", line)
+
+
+class Models:
+    """What the `models` fixture gives."""
+
+    def __init__(self, source: Callable[[ModelRequest], LocalModel]) -> None:
+        self._source = source
+
+    def get(
+        self, id: str | None = None, *, needs: Iterable[str] = (), min_len: int | None = None
+    ) -> LocalModel:
+        """The model with this id, or the smallest that has these abilities, ready on disk."""
+        __tracebackhide__ = True
+        from nox_tiers.plugin.marks import model_request
+        from nox_tiers.records.errors import MachineFault, UserError
+
+        try:
+            return self._source(model_request(id, needs=needs, min_len=min_len))
+        except (UserError, MachineFault, ValueError) as error:
+            problem = str(error)
+        pytest.fail(problem, pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def models(pytestconfig: pytest.Config) -> Models:
+    """Gets any declared model: ``models.get(needs={"tools"})`` or ``models.get("org/name")``."""
+    return _models_of(pytestconfig)
+
+
+@pytest.fixture
+def model(request: pytest.FixtureRequest) -> LocalModel:
+    """The model of the test's first `model` mark: its `id`, `path` and `max_len`."""
+    from nox_tiers.plugin.marks import model_requests
+
+    try:
+        wanted = model_requests(request.node)
+    except ValueError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    if not wanted:
+        remedy = 'add @pytest.mark.model("org/name") or @pytest.mark.model(needs={...})'
+        pytest.fail(f"the model fixture needs a mark: {remedy}", pytrace=False)
+    first = wanted[0]  # not through `models`, a name that a project may have taken
+    return _models_of(request.config).get(first.id, needs=first.needs, min_len=first.min_len)
+
+
+def _models_of(config: pytest.Config) -> Models:
+    if MODEL_SOURCE not in config.stash:
+        from nox_tiers.plugin.plain_models import PlainModels
+
+        config.stash[MODEL_SOURCE] = PlainModels(config.rootpath).get
+    return Models(config.stash[MODEL_SOURCE])

@@ -28,10 +28,16 @@ class Machine:
     declared: bool = False
     notes: tuple[str, ...] = ()  # what detection could not do, or left out
 
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.gpus + self.cores
+
 
 @dataclass(frozen=True)
 class MemoryUse:
     """What the driver says of one device, whoever the users are."""
 
     used: int
-    holders: tuple[str, ...] = ()  # for people to read: the driver's pids may be another namespace's
+    holders: tuple[
+        str, ...
+    ] = ()  # for people to read: the driver's pids may be another namespace's

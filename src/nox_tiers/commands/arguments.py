@@ -1,0 +1,41 @@
+"""The argument parser that every session uses."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass
+from typing import NoReturn
+
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.project import Project
+
+
+@dataclass(frozen=True)
+class Call:
+    """A session, as nox was asked for it."""
+
+    project: Project
+    session: str
+    arguments: tuple[str, ...]
+    prefix: str = ""
+    no_venv: bool = False
+    install_only: bool = False
+
+
+class HelpShown(Exception):
+    pass
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, call: Call, description: str | None, epilog: str | None = None) -> None:
+        prog = f"nox -s {call.session} --".replace("%", "%%")
+        super().__init__(prog, description=description, epilog=epilog, allow_abbrev=False)
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print the facts as JSON")
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see `{self.prog} --help`")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise HelpShown

@@ -1,0 +1,51 @@
+"""Where a run's files go."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from nox_tiers.commands.publishing import JUNIT
+from nox_tiers.processes import presence
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.paths import slug
+from nox_tiers.records.project import STATE_FOLDER
+from nox_tiers.results.folders import RESULT
+from nox_tiers.results.journal import JOURNAL
+
+_used: set[Path] = set()  # by earlier sessions of this nox process, which all get the same --out
+
+
+def state_folder(root: Path) -> Path:
+    folder = root / STATE_FOLDER
+    with suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        if not (folder / ".gitignore").exists():
+            (folder / ".gitignore").write_text("*\n")
+    return folder
+
+
+def clear_folder(root: Path, out: Path | None, session: str) -> Path:
+    """An earlier run's result goes first: it must not pass for this one's."""
+    runs = state_folder(root) / "runs"
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{slug(session)}-{uuid.uuid4().hex[:4]}"
+    folder = root / out.expanduser() if out else runs / name
+    folder = Path(os.path.normpath(folder / slug(session) if folder in _used else folder))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if presence.is_held(folder / JOURNAL):
+            raise UserError(f"another run is writing to {folder}; give each run its own --out")
+        if (folder / JOURNAL).exists():
+            for log in (folder / "logs").glob("gw[0-9]*.log"):
+                log.unlink()
+            for data in folder.glob("coverage/*/.coverage*"):
+                data.unlink()
+        for file in (RESULT, JUNIT, JOURNAL):
+            (folder / file).unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}; give another --out") from None
+    _used.add(folder)
+    return folder

@@ -1,0 +1,90 @@
+"""Resolve each environment afresh, and write its pins to its constraints file."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from nox_tiers.commands.arguments import Call, Parser
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.project import EnvironmentSpec
+from nox_tiers.records.units import count_of
+from nox_tiers.records.wording import suggest
+from nox_tiers.reports.summary import shown_path
+from nox_tiers.reports.text import show
+from nox_tiers.results.secrets import Secrets
+from nox_tiers.results.storage import write_whole
+from nox_tiers.runner import own_wheel
+from nox_tiers.runner.install_inputs import pip_arguments
+
+_OLDEST_PYTHON = 10  # the minor version
+
+
+def main(call: Call) -> int:
+    parser = Parser(call, __doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="ENVIRONMENT", help="default: all that have constraints"
+    )
+    options = parser.parse_args(call.arguments)
+    project = call.project
+    lockable = {name: spec for name, spec in project.environments.items() if spec.constraints}
+    for name in options.names:
+        if name not in lockable:
+            raise UserError(
+                f'"{name}" is no environment with constraints=; {suggest(name, lockable)}'
+            )
+    if not lockable:
+        raise UserError(
+            'no environment has constraints; add constraints="constraints/default.txt" to one'
+        )
+    for file in dict.fromkeys(lockable[name].constraints for name in options.names or lockable):
+        sharing = [spec for spec in lockable.values() if spec.constraints == file]
+        show(f"resolving {', '.join(spec.name for spec in sharing)}")
+        pins = sorted(_pins(_resolve(sharing, project.root)), key=lambda pin: pin.partition("=")[0])
+        python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+        heading = f"# Written by `nox -s {call.session}`, for {python} on {sys.platform}."
+        write_whole(project.root / str(file), "\n".join([heading, *pins, ""]))
+        show(f"wrote {count_of(len(pins), 'pin')} to {shown_path(project.root / str(file))}")
+    return 0
+
+
+def _resolve(specs: list[EnvironmentSpec], root: Path) -> Mapping[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="nox-tiers-") as name:
+        scratch = Path(name)
+        pip = [str(scratch / "bin" / "python"), "-m", "pip", "install", "--quiet"]
+        wanted = [word for spec in specs for word in pip_arguments(spec, pinned=False)]
+        for command in (
+            [sys.executable, "-m", "virtualenv", "--no-periodic-update", name],
+            [*pip, "--no-deps", str(own_wheel.write(scratch))],  # for a project that depends on it
+            [*pip, "--dry-run", "--report", str(scratch / "report.json"), *wanted],
+        ):
+            done = subprocess.run(
+                command, cwd=root, capture_output=True, text=True, errors="replace"
+            )
+            if done.returncode:
+                output = Secrets([os.environ]).hide(done.stderr[-4000:])
+                raise UserError(
+                    f"pip cannot resolve {specs[0].name}; correct its install=\n{output}"
+                )
+        report: Mapping[str, Any] = json.loads((scratch / "report.json").read_bytes())
+        return report
+
+
+def _pins(report: Mapping[str, Any]) -> Iterator[str]:
+    for package in report["install"]:
+        metadata = package["metadata"]
+        name = re.sub(r"[-_.]+", "-", metadata["name"]).lower()
+        if package.get("is_direct") or name == "nox-tiers":
+            continue
+        # A local label, as in 2.1.0+cpu, belongs to one machine's index.
+        pin = f"{name}=={metadata['version'].partition('+')[0]}"
+        floor = re.search(r">=\s*3\.(\d+)", metadata.get("requires_python") or "")
+        newer = floor and int(floor[1]) > _OLDEST_PYTHON
+        yield f'{pin}; python_version >= "3.{floor[1]}"' if floor and newer else pin

@@ -1,0 +1,102 @@
+"""List the declared models, fetch or build them, or verify their files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nox_tiers.commands.arguments import Call, Parser
+from nox_tiers.commands.folders import state_folder
+from nox_tiers.commands.preparing import warn
+from nox_tiers.models import store
+from nox_tiers.records.errors import RETRY_ELSEWHERE, UserError
+from nox_tiers.records.model import ModelSpec
+from nox_tiers.records.project import NOX_PYTHON
+from nox_tiers.records.units import show_size
+from nox_tiers.records.wording import suggest
+from nox_tiers.reports.text import show, table
+from nox_tiers.results.storage import to_json
+from nox_tiers.runner.standalone import fetch_ahead
+
+
+def main(call: Call) -> int:
+    parser = Parser(call, __doc__)
+    parser.add_argument("ids", nargs="*", metavar="ID", help="default: every declared model")
+    parser.add_argument("--fetch", action="store_true", help="get each model that is missing")
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="check every file's hash; with --fetch, replace damaged ones",
+    )
+    parser.add_argument(
+        "--environment", metavar="NAME", default="default", help="where recipes run"
+    )
+    parser.add_json()
+    options = parser.parse_intermixed_args(call.arguments)
+    project = call.project
+    for name in options.ids:
+        if name not in project.models:
+            raise UserError(f'the model "{name}" is not declared; {suggest(name, project.models)}')
+    if options.environment not in ("default", *project.environments):
+        remedy = suggest(options.environment, project.environments)
+        raise UserError(f'the environment "{options.environment}" is not declared; {remedy}')
+    models = [project.models[name] for name in options.ids or project.models]
+    problems: dict[str, list[str]] = {model.id: [] for model in models}
+    retry = False
+    if options.fetch:
+        for model in models if options.verify else ():
+            store.repair(model)
+        state_folder(project.root)
+        environment = project.environments.get(options.environment, NOX_PYTHON)
+        failed = fetch_ahead(project, models, environment, no_venv=call.no_venv)
+        problems |= {name: [each.problem] for name, each in failed.items()}
+        retry = bool(failed) and all(each.retry for each in failed.values())
+    for model in models if options.verify else ():
+        problems[model.id] = problems[model.id] or store.verify(model)
+    facts = [_facts(model, problems[model.id]) for model in models]
+    show(
+        to_json({"models": facts}, indent=1)
+        if options.json
+        else _text(facts, verified=options.verify)
+    )
+    if options.verify and not options.fetch and any(problems.values()):
+        warn(f"To mend them: nox -s {call.session} -- --verify --fetch")
+    return RETRY_ELSEWHERE if retry else int(any(problems.values()))
+
+
+def _facts(model: ModelSpec, problems: list[str]) -> dict[str, Any]:
+    path = store.cached(model)
+    return {
+        "id": model.id,
+        "source": "built" if model.build else "folder" if model.path else "hub",
+        "revision": model.revision,
+        "gated": model.gated,
+        "size": model.size,
+        "max_len": model.max_len,
+        "abilities": sorted(model.abilities),
+        "path": path and str(path),
+        "problems": problems,
+    }
+
+
+def _text(facts: Sequence[dict[str, Any]], *, verified: bool) -> str:
+    if not facts:
+        return 'No model is declared. Add one in sessions/: tiny = Model("org/name", size="28MB")'
+    rows = [["model", "source", "size", "abilities", "here"]]
+    for each in facts:
+        source = [each["source"], (each["revision"] or "")[:8], "gated" if each["gated"] else ""]
+        state = (
+            "missing"
+            if not each["path"]
+            else "damaged"
+            if each["problems"]
+            else "verified"
+            if verified
+            else "ready"
+        )
+        size = show_size(each["size"]) if each["size"] else ""
+        rows.append(
+            [each["id"], " ".join(filter(None, source)), size, ", ".join(each["abilities"]), state]
+        )
+    problems = [f"{each['id']}: {problem}" for each in facts for problem in each["problems"]]
+    return "\n".join([table(rows, right=(2,)), *problems])

@@ -1,0 +1,178 @@
+"""Sorting what follows a session's `--` into our options, paths, and pytest's options."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from nox_tiers.commands.arguments import Call, Parser
+from nox_tiers.declare import checks, values
+from nox_tiers.planning.jobs import suites_of, with_included
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.job import Request, Shard
+from nox_tiers.records.paths import file_of
+from nox_tiers.records.project import Project
+from nox_tiers.records.wording import closest
+
+_MOST_SHARDS = 10_000
+# pytest's, and known to take no value, so that a path after them is still a path.
+_SWITCHES = re.compile(r"-[xsvql]+|--pdb|--trace|--ff|--exitfirst|--[\w-]+=.*", re.DOTALL)
+
+
+def selection_parser(call: Call, description: str | None) -> Parser:
+    parser = Parser(
+        call,
+        description,
+        epilog="Paths and test ids, given before any pytest option, narrow the run. All other "
+        "options go to pytest, as does everything after a second --.",
+    )
+    parser.add_argument("--tier", metavar="NAME", help="default: the first tier that applies")
+    parser.add_argument(
+        "--suite",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="only this suite, with those that it includes; may be repeated",
+    )
+    parser.add_argument(
+        "--hardware", metavar="NAME", help="only this group, which this machine must match"
+    )
+    parser.add_argument("--shard-id", metavar="I", type=int, help="this shard, from 0")
+    parser.add_argument("--num-shards", metavar="N", type=int, help="how many shards there are")
+    return parser
+
+
+def run_parser(call: Call) -> Parser:
+    parser = selection_parser(call, "Run tests on this machine's devices.")
+    parser.add_argument(
+        "--out", metavar="DIR", type=Path, help="default: a new folder in .nox-tiers/runs"
+    )
+    parser.add_argument(
+        "--resume", metavar="DIR", type=Path, help="run only what did not pass there"
+    )
+    parser.add_argument(
+        "--serial", action="store_true", help="one process at a time, without xdist"
+    )
+    parser.add_argument(
+        "--lf", "--last-failed", action="store_true", help="only what failed last time"
+    )
+    parser.add_argument(
+        "--co",
+        "--collect-only",
+        "--collectonly",
+        action="store_true",
+        help="list the tests, and run none",
+    )
+    parser.add_argument(
+        "--junitxml", "--junit-xml", metavar="FILE", type=Path, help="also write junit.xml here"
+    )
+    return parser
+
+
+def parse(parser: Parser, call: Call, named: Request) -> tuple[Request, argparse.Namespace]:
+    """`named` holds the tier, suite or group that the session itself stands for."""
+    ours, paths, theirs = _sort(parser, call.arguments)
+    options = parser.parse_args(ours)
+    given = vars(options)
+    debugging = any(word in ("--pdb", "--trace") for word in theirs)
+    request = Request(
+        tier=_agreed("--tier", named.tier, options.tier),
+        suites=_suites(call.project, named, options.suite),
+        hardware=_agreed("--hardware", named.hardware, options.hardware),
+        paths=tuple(_checked_path(call.project, path) for path in paths),
+        pytest_args=tuple(theirs),
+        shard=_shard(options.shard_id, options.num_shards),
+        out=given.get("out"),
+        resume=given.get("resume"),
+        serial=debugging or given.get("serial", False),
+        debugging=debugging,
+        collect_only=given.get("co", False),
+        last_failed=given.get("lf", False),
+        junit_copy=given.get("junitxml"),
+        no_venv=call.no_venv,
+        prefix=call.prefix,
+    )
+    return request, options
+
+
+def _sort(parser: Parser, arguments: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+    known = parser._option_string_actions
+    ours: list[str] = []
+    paths: list[str] = []
+    theirs: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        name = word.partition("=")[0]
+        if word == "--":
+            theirs += words
+        elif name in known:
+            takes_value = known[name].nargs != 0 and name == word
+            value = next(words, None) if takes_value else None
+            ours += [word] if value is None else [word, value]
+        elif not word.startswith("-") and all(map(_SWITCHES.fullmatch, theirs)):
+            paths.append(word)
+        else:
+            _refuse_near_miss(name, [option for option in known if len(option) > 5])
+            theirs.append(word)
+    return ours, paths, theirs
+
+
+def _refuse_near_miss(name: str, known: Sequence[str]) -> None:
+    if name.startswith("--") and (meant := closest(name, known, cutoff=0.9)):
+        raise UserError(
+            f"{name} is no option of ours; did you mean {meant}? If it is one of pytest's, put a "
+            "second -- before it"
+        )
+
+
+def _agreed(option: str, of_session: str | None, given: str | None) -> str | None:
+    if of_session and given not in (None, of_session):
+        raise UserError(f'{option} {given} contradicts the session "{of_session}"; leave one out')
+    return of_session or given
+
+
+def _suites(project: Project, named: Request, given: Sequence[str]) -> tuple[str, ...]:
+    for session in named.suites:
+        members = with_included(session, suites_of(project))
+        if outside := [name for name in given if name not in members]:
+            raise UserError(
+                f'--suite {outside[0]} is no part of the session "{session}"; name a tier instead'
+            )
+    return tuple(dict.fromkeys(given)) or named.suites
+
+
+def _checked_path(project: Project, written: str) -> str:
+    suite, separator, _ = written.partition("::")
+    if separator and suite in suites_of(project) and not (project.root / suite).is_file():
+        return written  # a command
+    if not written.strip():
+        raise UserError("an argument is empty; is a variable in your command line unset?")
+    path = values.path(written)
+    if path.startswith("/"):
+        file = Path(file_of(path))
+        path = (
+            os.path.relpath(file.parent.resolve() / file.name, project.root)
+            + path[len(str(file)) :]
+        )
+    if not checks.exists(project.root, file_of(path)):
+        raise UserError(
+            f'"{written}" matches nothing; {checks.nearest(project.root, file_of(path))}'
+        )
+    return path
+
+
+def _shard(shard_id: int | None, total: int | None) -> Shard:
+    if shard_id is None and total in (None, 1):
+        return Shard()
+    if shard_id is None or total is None:
+        raise UserError("--shard-id and --num-shards go together; give both")
+    if not 1 <= total <= _MOST_SHARDS:
+        raise UserError(f"--num-shards {total} is out of range; give 1 to {_MOST_SHARDS:,}")
+    if not 0 <= shard_id < total:
+        raise UserError(
+            f"--shard-id {shard_id} is out of range; shards count from 0 to {total - 1}"
+        )
+    return Shard(shard_id, total)

@@ -1,0 +1,60 @@
+"""From a request to a plan: the jobs, their places on this machine, and the timings."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nox_tiers.devices.inventory import find_machine
+from nox_tiers.planning.narrowing import narrow
+from nox_tiers.planning.selection import place, select_jobs
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.job import Job, Request
+from nox_tiers.records.machine import Machine
+from nox_tiers.records.project import Project
+from nox_tiers.reports.text import printable
+from nox_tiers.results import timings
+from nox_tiers.results.last_failed import read_failed
+from nox_tiers.runner.supervisor import Plan
+
+
+def warn(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def prepare(project: Project, request: Request, out: Path, machine: Machine | None = None) -> Plan:
+    machine = machine or find_machine(os.environ)
+    for note in machine.notes:
+        warn(f"note: {note}")
+    placements = place(select_jobs(project, request), machine, named=request.hardware is not None)
+    jobs = {job.key: job for job in _narrowed([each.job for each in placements], project, request)}
+    root = project.root
+    # A shard that fell back to no timings would split differently from the others.
+    strict = request.shard.total > 1
+    return Plan(
+        project,
+        request,
+        machine,
+        [replace(each, job=jobs[each.job.key]) for each in placements if each.job.key in jobs],
+        out,
+        learned=timings.or_none(timings.read_learned, root, warn),
+        committed=timings.read_committed(root)
+        if strict
+        else timings.or_none(timings.read_committed, root, warn),
+    )
+
+
+def _narrowed(jobs: Sequence[Job], project: Project, request: Request) -> list[Job]:
+    if request.last_failed:
+        if failed := narrow(jobs, request, read_failed(project.root)):
+            return failed
+        warn("--lf: none of these failed last time, so all will run")
+    if narrowed := narrow(jobs, request):
+        return narrowed
+    raise UserError(
+        f"nothing was selected: {' '.join(request.paths or request.pytest_args)} matches no suite "
+        "of this run; check the paths, or name another tier"
+    )

@@ -1,0 +1,36 @@
+"""Writing a result's files, and printing its summary."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from nox_tiers.records.errors import MachineFault
+from nox_tiers.records.result import Result
+from nox_tiers.reports import summary
+from nox_tiers.reports.junit import junit_xml
+from nox_tiers.reports.text import show
+from nox_tiers.results.folders import RESULT
+from nox_tiers.results.storage import to_json, write_whole
+
+JUNIT = "junit.xml"
+
+
+def write_reports(result: Result, folder: Path, junit_copy: Path | None = None) -> None:
+    try:
+        write_whole(folder / RESULT, to_json(result) + "\n")
+        xml = junit_xml(result)
+        for path in filter(None, (folder / JUNIT, junit_copy)):
+            write_whole(path, xml)
+    except OSError as error:
+        raise MachineFault(
+            f"cannot write the report: {error}; free some space, or give another --out"
+        ) from None
+
+
+def print_summary(result: Result, folder: Path | None) -> None:
+    for heading, text in summary.failures(result, folder):
+        show(f"\n{heading}\n{text}".rstrip())
+    show(f"\n{summary.overview(result)}\n")
+    if folder:
+        show(f"Results: {summary.shown_path(folder)}")
+    show(summary.last_line(result))

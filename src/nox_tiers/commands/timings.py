@@ -1,0 +1,84 @@
+"""Show how long each file takes, or update the committed timings that shards are split by."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from nox_tiers.commands.arguments import Call, Parser
+from nox_tiers.commands.preparing import warn
+from nox_tiers.planning.jobs import suites_of
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.project import COMMITTED_TIMINGS, Project
+from nox_tiers.records.timings import Timings
+from nox_tiers.records.units import count_of, show_duration
+from nox_tiers.reports.text import show, table
+from nox_tiers.results import timings
+from nox_tiers.results.folders import find_folders, read_folder
+from nox_tiers.results.storage import to_json
+
+
+def main(call: Call) -> int:
+    parser = Parser(call, __doc__)
+    parser.add_argument(
+        "sources",
+        nargs="*",
+        metavar="DIR",
+        type=Path,
+        help="run folders; default: what local runs have learned",
+    )
+    parser.add_argument("--update", action="store_true", help=f"write {COMMITTED_TIMINGS}")
+    parser.add_json()
+    options = parser.parse_intermixed_args(call.arguments)
+    root = call.project.root
+    known = timings.read_committed(root)
+    fresh = Timings() if options.sources else timings.or_none(timings.read_learned, root, warn)
+    for folder in find_folders(options.sources):
+        timings.absorb(fresh, timings.timings_in(read_folder(folder)))
+    timings.absorb(known, fresh)
+    if options.update:
+        if not _count(fresh):
+            raise UserError("there are no timings to add; run a tier first, or give a run's folder")
+        _drop_deleted(known, call.project)
+        timings.write_committed(root, known)
+    show(to_json(known, indent=1, sort_keys=True) if options.json else _text(known))
+    if options.update:
+        warn(f"Wrote {count_of(_count(known), 'timing')} to {COMMITTED_TIMINGS}; commit it.")
+    return 0
+
+
+def _count(known: Timings) -> int:
+    return sum(
+        len(file.tests) for group in known.hardware.values() for file in group.files.values()
+    )
+
+
+def _drop_deleted(known: Timings, project: Project) -> None:
+    suites = suites_of(project)  # a command is filed under its suite
+    for group in known.hardware.values():
+        group.files = {
+            n: f for n, f in group.files.items() if n in suites or (project.root / n).exists()
+        }
+        group.starts = {name: time for name, time in group.starts.items() if name in suites}
+
+
+def _text(known: Timings) -> str:
+    rows = [["file", "hardware", "tests", "total", "fixtures", "slowest test"]]
+    files = [
+        (file.setup + sum(file.tests.values()), name, hardware, file)
+        for hardware, group in known.hardware.items()
+        for name, file in group.files.items()
+        if file.tests
+    ]
+    for total, name, hardware, file in sorted(files, key=lambda each: -each[0]):
+        slowest = max(file.tests, key=file.tests.__getitem__)
+        times = [show_duration(total), show_duration(file.setup)]
+        rows.append(
+            [
+                name,
+                hardware,
+                str(len(file.tests)),
+                *times,
+                f"{show_duration(file.tests[slowest])} {slowest}",
+            ]
+        )
+    return table(rows, right=(2, 3, 4)) if files else "No timings yet: run a tier first."

@@ -1,0 +1,67 @@
+"""Where each declaration was written, so that a mistake can name its file and line."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from nox_tiers.records.project import Origin
+
+_written: ContextVar[list[Declaration] | None] = ContextVar("written", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Declaration]]:
+    """Gather every declaration made meanwhile, and keep wrong arguments for one report."""
+    written: list[Declaration] = []
+    token = _written.set(written)
+    try:
+        yield written
+    finally:
+        _written.reset(token)
+
+
+class _Located(type):
+    if not TYPE_CHECKING:  # type checkers are to see each dataclass's own signature
+
+        def __call__(cls, *args: Any, **keywords: Any) -> Any:
+            caller = sys._getframe(1)
+            while caller.f_code.co_filename == dataclasses.__file__:
+                caller = caller.f_back
+            written = _written.get()
+            unknown, surplus = (), 0
+            if written is not None:
+                fields = dataclasses.fields(cls)
+                known = {field.name for field in fields}
+                positional = [field for field in fields if not field.kw_only]
+                unknown = tuple(name for name in keywords if name not in known)
+                surplus = max(0, len(args) - len(positional))
+                args = args[: len(positional)]
+                absent = [
+                    f.name for f in positional[len(args) :] if f.default is dataclasses.MISSING
+                ]
+                keywords = dict.fromkeys(absent) | {k: keywords[k] for k in known & keywords.keys()}
+            made = super().__call__(
+                *map(_detached, args), **{name: _detached(v) for name, v in keywords.items()}
+            )
+            origin = Origin(caller.f_code.co_filename, caller.f_lineno)
+            vars(made).update(_origin=origin, _unknown=unknown, _surplus=surplus)
+            if written is not None:
+                written.append(made)
+            return made
+
+
+def _detached(value: object) -> object:
+    """A loop that goes on changing its list must not change what it declared earlier."""
+    return copy.copy(value) if isinstance(value, list | dict | set) else value
+
+
+class Declaration(metaclass=_Located):
+    _origin: Origin
+    _unknown: tuple[str, ...]  # keywords that name no field
+    _surplus: int  # arguments given by position that need a keyword

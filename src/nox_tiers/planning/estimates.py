@@ -1,0 +1,58 @@
+"""How long a test will take, from recorded timings where there are some."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from math import fsum
+
+from nox_tiers.records.timings import FileTimings, HardwareTimings, Timings
+
+_GUESSED_TEST = 1.0
+_GUESSED_START = 0.5
+
+
+class Estimates:
+    """Times on one hardware group. Another group's time is a better guess than none."""
+
+    def __init__(self, *sources: Timings, hardware: str) -> None:
+        groups = [
+            (name, each) for source in sources for name, each in sorted(source.hardware.items())
+        ]
+        self._groups: list[HardwareTimings] = [
+            each for _, each in sorted(groups, key=lambda group: group[0] != hardware)
+        ]
+        self._files: dict[str, FileTimings] = {}
+        self._guesses: dict[str, float] = {}
+        known = next((group.files for group in self._groups if group.files), {})
+        times = [seconds for file in known.values() for seconds in file.tests.values()]
+        self._typical = _mean(times) if times else _GUESSED_TEST
+
+    def _file(self, file: str) -> FileTimings:
+        if file not in self._files:
+            found = [group.files[file] for group in self._groups if file in group.files]
+            tests = {name: time for each in reversed(found) for name, time in each.tests.items()}
+            self._files[file] = FileTimings(found[0].setup if found else 0.0, tests)
+            self._guesses[file] = _mean(tests.values()) if tests else self._typical
+        return self._files[file]
+
+    def measured(self, test_id: str) -> float | None:
+        file, _, name = test_id.partition("::")
+        return self._file(file).tests.get(name)
+
+    def are_measured(self, ids: Sequence[str]) -> bool:
+        """A few new tests do not turn a file's timings into guesses."""
+        return 2 * sum(self.measured(test_id) is not None for test_id in ids) > len(ids)
+
+    def test(self, test_id: str) -> float:
+        seconds = self.measured(test_id)
+        return self._guesses[test_id.partition("::")[0]] if seconds is None else seconds
+
+    def setup(self, file: str) -> float:
+        return self._file(file).setup
+
+    def start(self, suite: str) -> float:
+        return next((g.starts[suite] for g in self._groups if suite in g.starts), _GUESSED_START)
+
+
+def _mean(times: Collection[float]) -> float:
+    return fsum(times) / len(times)

@@ -1,0 +1,240 @@
+"""The one policy, for live runs and simulations alike: what to start, reuse, split or retire.
+
+Chunks go in the order of their ranks. The first that has no room reserves the devices that will be
+free soonest, and later chunks may use those only if they are due to end before then.
+"""
+
+from __future__ import annotations
+
+import heapq
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from math import inf
+
+from nox_tiers.planning.state import (
+    Action,
+    Assign,
+    Chunk,
+    Lane,
+    Retire,
+    Seat,
+    Split,
+    Start,
+    State,
+    Wait,
+    Waiting,
+)
+
+_BACKFILL_DEPTH = 24  # how far down a lane to look for a chunk that fills a gap
+_LEAST_SAVING = 0.25  # seconds; below this, a split is lost in the noise
+
+
+def decide(state: State) -> list[Action]:
+    """Changes nothing. After a Split, ask again: its tail is waiting for a worker."""
+    room = _Room(state)
+    if not state.queues and (split := _split(state, room)):
+        return [split]
+    heads = [(queue[0].rank, 0, queue) for queue in state.queues.values()]
+    heapq.heapify(heads)
+    while heads:
+        _, position, queue = heapq.heappop(heads)
+        if (position := room.place(queue, position)) < len(queue):
+            heapq.heappush(heads, (queue[position].rank, position, queue))
+    room.retire(room.idle[:])
+    return room.actions
+
+
+class _Room:
+    """The devices, as this round's decisions fill them."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.actions: list[Action] = []
+        self.capacity = capacity = state.capacity
+        self.free = list(capacity)
+        for claims in (state.others.held, state.others.wanted):
+            for device, size in claims.items():
+                self.free[device] -= size
+        self.soon = self.free[:]  # once idle and leaving workers are gone
+        self.idle: list[Seat] = []
+        self.busy: list[tuple[float, Lane, Sequence[int]]] = []
+        self.live: Counter[Hashable] = Counter()
+        self.working: Counter[Hashable] = Counter()
+        self.seats = len(state.seats)
+        self.closed = state.others.exclusive
+        self.reserved: Sequence[int] | None = None
+        self.reserved_from = inf
+        for seat in state.seats.values():
+            self._take(self.free, self.live, seat.lane, seat.devices)
+            if seat.chunk:
+                self._occupy(seat.lane, seat.devices, seat.free_at)
+            elif not seat.leaving:
+                self.idle.append(seat)
+
+    def _take(
+        self, room: list[int], counts: Counter[Hashable], lane: Lane, devices: Sequence[int]
+    ) -> None:
+        for device in devices:
+            room[device] -= lane.memory or self.capacity[device]
+        for name, _ in lane.quotas:
+            counts[name] += 1
+
+    def _occupy(self, lane: Lane, devices: Sequence[int], until: float) -> None:
+        self._take(self.soon, self.working, lane, devices)
+        self.busy.append((until, lane, devices))
+        self.closed |= lane.exclusive
+
+    def fitting(self, lane: Lane, room: Sequence[int]) -> list[int]:
+        if need := lane.memory and lane.memory + lane.reserve:
+            return [device for device in lane.pool if room[device] >= need]
+        capacity = self.capacity
+        return [device for device in lane.pool if room[device] >= capacity[device]]
+
+    def place(self, queue: Sequence[Waiting], position: int) -> int:
+        """Find room for the chunk at this position. Returns the next position worth a try."""
+        waiting = queue[position]
+        lane = waiting.chunk.batch.lane
+        if any(self.working[name] >= most for name, most in lane.quotas):
+            return len(queue)
+        others = self.state.others
+        if self.closed or (lane.exclusive and (self.busy or others.present)):
+            if self.reserved is None and (others.exclusive or (lane.exclusive and others.present)):
+                self.reserved = ()
+                self.actions.append(Wait(lane, lane.pool[: lane.devices]))
+            self.closed = True
+            return len(queue)
+        roomy = self.fitting(lane, self.soon)
+        if len(roomy) < lane.devices:
+            if self.reserved is None:
+                self._reserve(lane)
+            return len(queue)
+        if self._reuse(waiting, roomy) or self._start(waiting, roomy):
+            return position + 1
+        return position + 1 if position < _BACKFILL_DEPTH + self.seats else len(queue)
+
+    def _allowed(self, devices: list[int], until: float) -> list[int]:
+        if not self.reserved or until <= self.reserved_from:
+            return devices
+        return [device for device in devices if device not in self.reserved]
+
+    def _reuse(self, waiting: Waiting, roomy: list[int]) -> bool:
+        lane, until = waiting.chunk.batch.lane, self.state.now + waiting.seconds
+        if not lane.reusable:
+            return False
+        allowed = self._allowed(roomy, until)
+        for seat in self.idle:
+            if seat.lane is lane and all(device in allowed for device in seat.devices):
+                self.idle.remove(seat)
+                self._occupy(lane, seat.devices, until)
+                self.actions.append(Assign(waiting, seat))
+                return True
+        return False
+
+    def _start(self, waiting: Waiting, roomy: list[int]) -> bool:
+        """Start a worker now, or hold its room while idle workers make way."""
+        lane = waiting.chunk.batch.lane
+        until = self.state.now + lane.start_seconds + waiting.seconds
+        allowed = self._allowed(roomy, until)
+        if len(allowed) < lane.devices:
+            return False
+        free = set(self.fitting(lane, self.free))
+        # Fill devices one by one while other work wants whole ones; else spread the load.
+        fill = 1 if any(other.devices and not other.memory for other in self.state.queues) else -1
+        reserved = self.reserved or ()
+        allowed.sort(key=lambda d: (d not in free, d not in reserved, fill * self.soon[d]))
+        devices = tuple(sorted(allowed[: lane.devices]))
+        crowded = {device for device in devices if device not in free}
+        full = {name for name, most in lane.quotas if self.live[name] >= most}
+        leaving_exclusive = any(seat.lane.exclusive for seat in self.state.seats.values())
+        alone = (lane.exclusive and self.seats > 0) or leaving_exclusive
+        if crowded or full or alone:
+            self._make_way(crowded, full, alone)
+        else:
+            self.actions.append(Start(waiting, devices))
+        self.seats += 1
+        self._take(self.free, self.live, lane, devices)
+        self._occupy(lane, devices, until)
+        return True
+
+    def _make_way(self, crowded: set[int], full: set[Hashable], alone: bool) -> None:
+        self.retire(
+            [
+                seat
+                for seat in self.idle
+                if alone
+                or not crowded.isdisjoint(seat.devices)
+                or any(name in full for name, _ in seat.lane.quotas)
+            ]
+        )
+
+    def retire(self, seats: Sequence[Seat]) -> None:
+        for seat in seats:
+            self.idle.remove(seat)
+            self.actions.append(Retire(seat))
+
+    def _reserve(self, lane: Lane) -> None:
+        room = self.soon[:]
+        ready = self.fitting(lane, room)
+        for until, holder, devices in sorted(self.busy, key=lambda busy: busy[0]):
+            for device in devices:
+                room[device] += holder.memory or self.capacity[device]
+            ready += [device for device in self.fitting(lane, room) if device not in ready]
+            if len(ready) >= lane.devices:
+                self.reserved, self.reserved_from = ready[-lane.devices :], until
+                return
+        # Our own workers cannot free enough, so the rest must come from other runs.
+        rest = [d for d in lane.pool if self.capacity[d] >= lane.memory + lane.reserve]
+        rest = sorted(set(rest).difference(ready), key=lambda device: (-room[device], device))
+        self.reserved, self.reserved_from = (ready + rest)[: lane.devices], -inf
+        self.actions.append(Wait(lane, tuple(self.reserved)))
+
+    def places_for(self, lane: Lane) -> int:
+        """How many more workers of this lane there is room for."""
+        if self.closed:
+            return 0
+        roomy = self.fitting(lane, self.soon)
+        if lane.memory:
+            slots = sum((self.soon[device] - lane.reserve) // lane.memory for device in roomy)
+        else:
+            slots = len(roomy)
+        most = (
+            0 if len(roomy) < lane.devices else slots // lane.devices if lane.devices else 1 << 20
+        )
+        return min([most, *(limit - self.working[name] for name, limit in lane.quotas)])
+
+
+def _split(state: State, room: _Room) -> Split | None:
+    """Share out the chunk that will end last, if the time saved beats the repeated set-up."""
+    busy = [seat for seat in state.seats.values() if seat.chunk and not seat.leaving]
+    seat = max(busy, key=lambda seat: seat.free_at, default=None)
+    if not seat or not (chunk := seat.chunk) or not chunk.batch.cuts:
+        return None
+    if (places := room.places_for(seat.lane)) < 1:
+        return None
+    warm = any(idle.lane is seat.lane for idle in room.idle)
+    cost = chunk.batch.setup + (0 if warm else seat.lane.start_seconds)
+    left = seat.free_at - state.now
+    if left < 2 * cost + _LEAST_SAVING:
+        return None
+    all_left = sum(max(0.0, each.free_at - state.now - cost) for each in busy)
+    helpers = max(1, min(round(places * (left - cost) / all_left), int(left / (cost + 0.01)) - 2))
+    elapsed = chunk.batch.elapsed
+    begun = bisect_right(elapsed, elapsed[chunk.stop] - left)
+    at = cut_near(chunk, (left - cost) / (helpers + 1), max(begun + 1, seat.committed))
+    if at is None:
+        return None
+    tail = elapsed[chunk.stop] - elapsed[at]
+    saving = left - max(left - tail, cost + tail)
+    return Split(seat, at) if saving > max(cost, _LEAST_SAVING) else None
+
+
+def cut_near(chunk: Chunk, tail_seconds: float, earliest: int) -> int | None:
+    """The cut that leaves a tail closest to this long."""
+    cuts, elapsed = chunk.batch.cuts, chunk.batch.elapsed
+    low, high = bisect_left(cuts, max(earliest, chunk.start + 1)), bisect_left(cuts, chunk.stop)
+    if low >= high:
+        return None
+    ideal = elapsed[chunk.stop] - tail_seconds
+    after = bisect_left(cuts, ideal, low, high - 1, key=elapsed.__getitem__)
+    return min(cuts[max(low, after - 1) : after + 1], key=lambda at: abs(elapsed[at] - ideal))

@@ -1,0 +1,201 @@
+"""Rules 2 to 4: which collected tests are a part's own, and what each one claims here.
+
+Every size works from the same manifests, so that all agree on the one that a test goes to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from nox_tiers.planning import fit
+from nox_tiers.planning.model_choice import ModelLimits, UndeclaredModel, choose_model
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.job import Job, Placement
+from nox_tiers.records.manifest import Demand, Manifest, Test, Verdict
+from nox_tiers.records.model import ModelRequest, ModelSpec
+from nox_tiers.records.project import AS_FOUND
+
+
+class Claim(NamedTuple):
+    """What a test takes of this machine."""
+
+    devices: int
+    memory: int = 0  # what it said that it needs on each
+    shared: bool = False  # whether other tests may have the rest
+
+
+class Admitted(NamedTuple):
+    test: Test
+    claim: Claim
+    models: tuple[str, ...]  # one for each of its marks
+
+
+@dataclass
+class Routing:
+    admitted: list[Admitted] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+    demands: dict[str, Demand] = field(default_factory=dict)  # of all its own tests, anywhere
+    notes: list[str] = field(default_factory=list)
+    undeclared_model: bool = False
+
+
+class _Fit(NamedTuple):
+    demand: Demand
+    models: tuple[str, ...] = ()
+    problem: str | None = None
+    undeclared_model: bool = False
+
+
+def route(
+    placement: Placement,
+    manifest: Manifest,
+    models: Mapping[str, ModelSpec],
+    *,
+    sizes: Sequence[tuple[Job, Manifest]] = (),
+    included: Sequence[Manifest] = (),
+) -> Routing:
+    """`sizes` are the job's siblings, and `included` what its included suites select."""
+    job = placement.job
+    taken = {test.id for other in included for test in other.tests}
+    taken |= {verdict.id for other in included for verdict in other.verdicts}
+    own = _Size(job, manifest.tests, models)
+    others: dict[Job, list[Test]] = {}
+    for sibling, collected in sizes:
+        others.setdefault(sibling, []).extend(collected.tests)
+    family = [own, *(_Size(sibling, tests, models) for sibling, tests in others.items())]
+    family.sort(key=lambda size: (size.job.optional, size.rank))
+    routing = Routing(verdicts=_own_verdicts(job, manifest, sizes, taken), notes=own.notes)
+    claim_here = cache(lambda demand: _claim_here(demand, placement))
+    elsewhere = set()
+    on_gpus = job.hardware is AS_FOUND and placement.pool[0].vendor != "cpu"
+    as_found = len(fit.most_for_one_test(job.hardware, placement.pool)) if on_gpus else 1
+    for test in own.tests.values():
+        size, found = _destination(test.id, family, as_found)
+        if size is not own or test.id in taken:
+            elsewhere.add(test.bond)
+            continue
+        routing.demands[test.id] = found.demand
+        if placement.unavailable:
+            routing.verdicts.append(Verdict(test.id, "unavailable", placement.unavailable))
+        elif problem := test.mistake or found.problem:
+            routing.verdicts.append(Verdict(test.id, "error", problem))
+            routing.undeclared_model |= found.undeclared_model
+        elif isinstance(claim := claim_here(found.demand), str):
+            routing.verdicts.append(Verdict(test.id, "unavailable", claim))
+        else:
+            routing.admitted.append(Admitted(test, claim, found.models))
+    for bond in sorted(filter(None, elsewhere & {each.test.bond for each in routing.admitted})):
+        routing.notes.append(
+            f"{bond} is forced apart: by their demands, some tests go to another job"
+        )
+    return routing
+
+
+class _Size:
+    """One hardware group's view of the tests."""
+
+    def __init__(self, job: Job, tests: Sequence[Test], models: Mapping[str, ModelSpec]) -> None:
+        self.job = job
+        group = job.hardware
+        self.rank = (group.devices or float("inf"), group.memory or float("inf"), group.name)
+        self.notes: list[str] = []
+        self.tests = {test.id: test for test in tests}
+        self._models = models
+        self.fit = cache(self._fit)
+        self.bonded: dict[str, set[Demand | None]] = {}
+        for test in tests:
+            if test.bond:
+                self.bonded.setdefault(test.bond, set()).add(test.demand)
+        for bond in (bond for bond, demands in self.bonded.items() if len(demands) > 1):
+            self.notes.append(
+                f"{bond} is never split, so all its tests get the largest of their demands"
+            )
+
+    def demand(self, test: Test, unmarked: Demand) -> Demand:
+        if not test.bond:
+            return test.demand or unmarked
+        return largest([demand or unmarked for demand in self.bonded[test.bond]])
+
+    def _fit(self, demand: Demand, requests: tuple[ModelRequest, ...]) -> _Fit:
+        group = self.job.hardware
+        try:
+            limits = ModelLimits.of(self.job, demand.devices)
+            chosen = tuple(choose_model(each, self._models, limits).id for each in requests)
+        except UserError as error:
+            return _Fit(demand, (), str(error), isinstance(error, UndeclaredModel))
+        if fit.fits_group(demand, group) or not (demand.cpu or group.accelerator):
+            return _Fit(demand, chosen)
+        return _Fit(
+            demand,
+            problem=f"it needs {fit.describe_demand(demand)}, and fits no size of its suite: the "
+            f"largest, {group.name}, is {fit.describe_group(group)}. Add a larger group to the "
+            "suite's hardware=, or lower the test's devices mark.",
+        )
+
+
+def largest(demands: Collection[Demand]) -> Demand:
+    memories = [demand.memory for demand in demands if demand.devices]
+    return Demand(
+        max(demand.devices for demand in demands),
+        max(filter(None, memories)) if memories and all(memories) else None,
+        all(demand.cpu for demand in demands),
+    )
+
+
+def _destination(test_id: str, family: Sequence[_Size], as_found: int) -> tuple[_Size, _Fit]:
+    """The first size that fits and selects the test. If none fits, the largest reports it."""
+    selecting = [size for size in family if test_id in size.tests]
+    top = max(selecting, key=lambda size: size.rank)
+    suite, group = top.job.suite, top.job.hardware
+    takes_all = suite.devices is None and group.accelerator is not None
+    if suite.devices is not None:
+        unmarked = Demand(suite.devices)
+    else:
+        unmarked = Demand((group.devices or 1) if takes_all else as_found)
+    for size in selecting:
+        test = size.tests[test_id]
+        if takes_all and test.demand is None and size.rank[:2] < top.rank[:2]:
+            continue
+        if not (found := size.fit(size.demand(test, unmarked), test.models)).problem:
+            return size, found
+    test = top.tests[test_id]
+    return top, top.fit(top.demand(test, unmarked), test.models)
+
+
+def _claim_here(demand: Demand, placement: Placement) -> Claim | str:
+    """The claim on this machine's devices, or why there is none."""
+    group, pool = placement.job.hardware, placement.pool
+    if not demand.devices:
+        return Claim(0)
+    if pool[0].vendor == "cpu":
+        if not demand.cpu:
+            return "needs a GPU (cpu=False), and runs on CPU here"
+        return Claim(min(demand.devices, len(pool)))
+    usable = fit.usable_for(demand.devices, pool)
+    if (
+        group.share
+        and demand.memory
+        and fit.fits(demand, [d.memory - group.reserve for d in usable])
+    ):
+        return Claim(demand.devices, demand.memory, shared=True)
+    if fit.fits(demand, [device.memory / fit.NOMINAL_SHARE for device in usable]):
+        return Claim(demand.devices, demand.memory or 0)
+    return f"needs {fit.describe_demand(demand)}, and this machine has {fit.describe(pool)}"
+
+
+def _own_verdicts(
+    job: Job, manifest: Manifest, sizes: Sequence[tuple[Job, Manifest]], taken: set[str]
+) -> list[Verdict]:
+    """A module that skips itself is one row, and none if a larger size has tests from it."""
+    elsewhere = taken | {test.file for _, other in sizes for test in other.tests}
+    for sibling, other in sizes:
+        if (sibling.optional, sibling.hardware.name) < (job.optional, job.hardware.name):
+            elsewhere.update(each.id for each in other.verdicts if each.outcome == "skipped")
+    return [
+        verdict
+        for verdict in manifest.verdicts
+        if verdict.outcome != "skipped" or verdict.id not in elsewhere
+    ]

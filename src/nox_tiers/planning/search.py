@@ -1,0 +1,120 @@
+"""Finding a good order for the waiting chunks, by simulating the policy on many orders."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from math import inf
+
+from nox_tiers.planning.policy import cut_near
+from nox_tiers.planning.simulation import simulate
+from nox_tiers.planning.state import Chunk, Lane, State
+
+_MOST_CHUNKS = 400  # beyond this, plain rules are as good as any search
+_EFFORT_A_SECOND = 150  # simulated steps, before anything starts, for each second of the run
+_MOST_EFFORT = 20_000
+_LATER_EFFORT = 20  # times as much, once tests are running
+_WORTHWHILE = 0.002  # the share of the time left that a further split must save
+
+
+def share_of(lane: Lane, capacity: Sequence[int]) -> float:
+    """How many devices' worth a worker of this lane takes."""
+    if not lane.memory:
+        return lane.devices
+    return lane.devices * lane.memory / capacity[lane.pool[0]]
+
+
+def widest_first(state: State) -> list[Chunk]:
+    """Wide work cannot fill gaps, so it goes first; then the longest. Good with no timings too."""
+
+    def key(chunk: Chunk) -> tuple[bool, int, bool, float]:
+        lane = chunk.batch.lane
+        return lane.exclusive, -lane.devices, bool(lane.memory), -chunk.seconds
+
+    return sorted(state.order(), key=key)
+
+
+def _rules_of_thumb(state: State) -> Iterator[list[Chunk]]:
+    chunks = widest_first(state)
+    yield chunks
+    lanes = {lane: at for at, lane in enumerate(dict.fromkeys(c.batch.lane for c in chunks))}
+    yield sorted(chunks, key=lambda chunk: lanes[chunk.batch.lane])
+    yield sorted(chunks, key=lambda chunk: -chunk.seconds)
+    yield sorted(chunks, key=lambda c: -c.seconds * share_of(c.batch.lane, state.capacity))
+    widest = chunks[0].batch.lane.devices
+    yield sorted(chunks, key=lambda chunk: (chunk.batch.lane.devices < widest, -chunk.seconds))
+
+
+def improve(state: State, effort: int, seed: int = 0) -> tuple[list[Chunk], float]:
+    """The best order found within `effort` simulated steps, and when it would end."""
+    best = state.order()
+    best_end, spent = simulate(state.with_order(best))
+    dice = random.Random(seed)
+    starts = _rules_of_thumb(state) if seed == 0 else iter(())
+    current, current_end = best, best_end
+    while best and spent < effort and best_end < inf:
+        order = next(starts, None) or _changed(current, dice)
+        margin = _WORTHWHILE * (best_end - state.now)
+        # Now and then a slightly worse order is the way to a better one.
+        bar = current_end + margin * dice.expovariate(0.5) - margin * (len(order) - len(current))
+        end, steps = simulate(state.with_order(order), give_up_at=bar)
+        spent += steps + len(order) // 8
+        if end <= bar:
+            current, current_end = order, end
+            if end + margin * len(order) < best_end + margin * len(best):
+                best, best_end = order, end
+    return best, best_end
+
+
+def _changed(order: Sequence[Chunk], dice: random.Random) -> list[Chunk]:
+    changed = list(order)
+    at = dice.randrange(len(changed))
+    kind = dice.random()
+    if kind < 0.15:
+        longest = max(dice.choices(range(len(changed)), k=4), key=lambda i: changed[i].seconds)
+        if halves := _halves(changed[longest], dice.uniform(0.3, 0.7)):
+            changed[longest] = halves[0]
+            changed.insert(dice.randrange(len(changed) + 1), halves[1])
+            return changed
+    elif kind < 0.25 and _rejoin(changed, at):
+        return changed
+    if kind < 0.6:
+        other = dice.randrange(len(changed))
+        changed[at], changed[other] = changed[other], changed[at]
+    else:
+        changed.insert(dice.randrange(len(changed)), changed.pop(at))
+    return changed
+
+
+def _halves(chunk: Chunk, tail_share: float) -> tuple[Chunk, Chunk] | None:
+    """Only where each half outweighs the set-up that it repeats."""
+    batch = chunk.batch
+    at = cut_near(chunk, (chunk.seconds - batch.setup) * tail_share, 0)
+    if at is None:
+        return None
+    halves = chunk.cut(at)
+    cost = batch.setup + batch.lane.start_seconds
+    return halves if all(half.seconds - batch.setup > cost for half in halves) else None
+
+
+def _rejoin(order: list[Chunk], at: int) -> bool:
+    head = order[at]
+    for tail in order:
+        if tail.batch is head.batch and tail.start == head.stop:
+            order[at] = Chunk(head.batch, head.start, tail.stop)
+            order.remove(tail)
+            return True
+    return False
+
+
+def plan(state: State) -> int:
+    """Order the waiting chunks now. Returns the further effort that the work is worth."""
+    chunks = widest_first(state)
+    state.reorder(chunks)
+    measured = sum(chunk.seconds for chunk in chunks if chunk.batch.measured)
+    if not 1 < len(chunks) <= _MOST_CHUNKS or 2 * measured < sum(c.seconds for c in chunks):
+        return 0
+    seconds = simulate(state.with_order(chunks))[0] - state.now
+    effort = int(min(_MOST_EFFORT, _EFFORT_A_SECOND * seconds))
+    state.reorder(improve(state, effort)[0])
+    return _LATER_EFFORT * effort

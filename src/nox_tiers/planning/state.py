@@ -1,0 +1,177 @@
+"""What the policy looks at, and what it can order. A live run and a simulation share both."""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from nox_tiers.planning.routing import Admitted
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """Work that one kind of worker can do: one part of a job, with one claim."""
+
+    owner: object
+    pool: tuple[int, ...]  # indexes into State.capacity
+    devices: int
+    memory: int = 0  # on each device; 0 is the whole device
+    reserve: int = 0
+    quotas: tuple[tuple[Hashable, int], ...] = ()  # a name, and the most workers that may bear it
+    exclusive: bool = False
+    reusable: bool = True
+    start_seconds: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Tests that share fixtures, in collection order: mostly one file."""
+
+    lane: Lane
+    name: str
+    tests: Sequence[Admitted]
+    elapsed: Sequence[float]  # before each test, and after the last
+    setup: float = 0.0
+    cuts: Sequence[int] = ()  # the tests at which another worker may take over
+    measured: bool = False
+
+
+class Chunk(NamedTuple):
+    """The stretch of a batch that one worker runs."""
+
+    batch: Batch
+    start: int
+    stop: int
+
+    @classmethod
+    def whole(cls, batch: Batch) -> Chunk:
+        return cls(batch, 0, len(batch.elapsed) - 1)
+
+    @property
+    def seconds(self) -> float:
+        batch = self.batch
+        return batch.setup + batch.elapsed[self.stop] - batch.elapsed[self.start]
+
+    def cut(self, at: int) -> tuple[Chunk, Chunk]:
+        return Chunk(self.batch, self.start, at), Chunk(self.batch, at, self.stop)
+
+
+class Waiting(NamedTuple):
+    rank: float  # unique; the lowest goes first
+    seconds: float
+    chunk: Chunk
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """A live worker. Its claim stands until it is gone."""
+
+    id: int
+    lane: Lane
+    devices: tuple[int, ...]
+    chunk: Chunk | None = None
+    free_at: float = 0.0  # an estimate
+    committed: int = 0  # the chunk's tests before this one can no longer be taken from it
+    leaving: bool = False
+
+
+class Start(NamedTuple):
+    waiting: Waiting
+    devices: tuple[int, ...]
+
+
+class Assign(NamedTuple):
+    waiting: Waiting
+    seat: Seat
+
+
+class Retire(NamedTuple):
+    seat: Seat
+
+
+class Split(NamedTuple):
+    seat: Seat
+    at: int
+
+
+class Wait(NamedTuple):
+    """Other runs hold what the next chunk needs: keep its place in their queue."""
+
+    lane: Lane
+    devices: tuple[int, ...]
+
+
+Action = Start | Assign | Retire | Split | Wait
+
+
+@dataclass(frozen=True)
+class Others:
+    """The rest of the host."""
+
+    held: Mapping[int, int] = field(default_factory=dict)  # bytes, by device
+    wanted: Mapping[int, int] = field(default_factory=dict)  # by runs that were waiting first
+    present: bool = False  # any lease or earlier wait at all, which holds up an exclusive lane
+    exclusive: bool = False  # one of them is for the whole host
+
+
+@dataclass
+class State:
+    capacity: Sequence[int]
+    now: float = 0.0
+    queues: dict[Lane, list[Waiting]] = field(default_factory=dict)
+    seats: dict[int, Seat] = field(default_factory=dict)
+    others: Others = field(default_factory=Others)
+    seats_made: int = 0
+    first_rank: float = 0
+    last_rank: float = 0
+
+    def add(self, chunks: Iterable[Chunk], *, first: bool = False) -> None:
+        for chunk in chunks:
+            if first:
+                rank = self.first_rank = self.first_rank - 1
+            else:
+                rank = self.last_rank = self.last_rank + 1
+            insort(
+                self.queues.setdefault(chunk.batch.lane, []), Waiting(rank, chunk.seconds, chunk)
+            )
+
+    def order(self) -> list[Chunk]:
+        return [each.chunk for each in sorted(w for queue in self.queues.values() for w in queue)]
+
+    def reorder(self, chunks: Iterable[Chunk]) -> None:
+        self.queues = {}
+        self.add(chunks)
+
+    def with_order(self, chunks: Iterable[Chunk]) -> State:
+        """A copy to simulate on, which has the host to itself."""
+        copy = State(self.capacity, self.now, seats_made=self.seats_made)
+        copy.seats = {seat.id: replace(seat) for seat in self.seats.values()}
+        copy.add(chunks)
+        return copy
+
+    def apply(self, action: Start | Assign | Retire | Split) -> Seat:
+        if isinstance(action, Retire):
+            action.seat.leaving = True
+            return action.seat
+        if isinstance(action, Split):
+            seat = action.seat
+            assert seat.chunk
+            seat.chunk, tail = seat.chunk.cut(action.at)
+            seat.free_at -= tail.seconds - tail.batch.setup
+            self.add([tail], first=True)
+            return seat
+        _, seconds, chunk = action.waiting
+        lane = chunk.batch.lane
+        self.queues[lane].remove(action.waiting)
+        if not self.queues[lane]:
+            del self.queues[lane]
+        if isinstance(action, Start):
+            seat = self.seats[self.seats_made] = Seat(self.seats_made, lane, action.devices)
+            self.seats_made += 1
+            seconds += lane.start_seconds
+        else:
+            seat = action.seat
+        seat.chunk, seat.committed, seat.free_at = chunk, chunk.start + 1, self.now + seconds
+        return seat

@@ -1,0 +1,147 @@
+"""A worker's plugin that turns the reports of one test into its outcome and its times."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Literal
+
+import pytest
+
+from nox_tiers.plugin.tree import output_of, text_of
+from nox_tiers.records.messages import MOST_TEXT, Finished
+from nox_tiers.records.result import Outcome
+from nox_tiers.records.wording import shorten
+
+OUT_OF_MEMORY = (
+    r"OutOfMemoryError|(?:CUDA|HIP)(?: error:)? out of memory|(?:cuda|hip)ErrorMemoryAlloc"
+)
+POISONED = (
+    r"(?:CUDA|HIP) error: (?!out of memory)|illegal memory access|device-side assert"
+    r"|CUBLAS_STATUS_EXECUTION_FAILED|unhandled cuda error"
+)
+
+# Bound here, in a form that freezegun, time-machine and mocks do not replace.
+_monotonic = partial(time.clock_gettime, time.CLOCK_MONOTONIC)
+
+
+class Outcomes:
+    def __init__(self, on_rerun: Callable[[], None]) -> None:
+        self._on_rerun = on_rerun
+        self._paused = 0.0
+        self._in_fixture = False
+        self.begin()
+
+    def _now(self) -> float:
+        return _monotonic() - self._paused
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """A download is no part of the test's time."""
+        began = _monotonic()
+        try:
+            yield
+        finally:
+            self._paused += _monotonic() - began
+
+    def begin(self) -> None:
+        self._began = self._now()
+        self._attempts = 0
+        self._earlier: list[str] = []  # why attempts before the last failed
+        self._fixtures: dict[bool, float] = {False: 0.0, True: 0.0}  # by: outlives the file?
+        self._reports: list[pytest.TestReport] = []
+        self._errors: list[str] = []
+
+    def pytest_runtest_logstart(self) -> None:
+        self._attempts += 1
+        self._earlier += [text_of(r) for r in self._reports if r.longrepr and not r.skipped]
+        self._reports, self._errors = [], []
+        if self._attempts > 1:
+            self._on_rerun()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.append(report)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, object, object]:
+        error = call.excinfo and call.excinfo.value
+        while error and len(self._errors) < 20:
+            self._errors += traceback.format_exception_only(error)[-1:]
+            error = error.__cause__ or error.__context__
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object]
+    ) -> Generator[None, object, object]:
+        if fixturedef.scope == "function" or self._in_fixture:
+            return (yield)
+        began, self._in_fixture = self._now(), True
+        try:
+            return (yield)
+        finally:
+            self._in_fixture = False
+            self._fixtures[fixturedef.scope in ("session", "package")] += self._now() - began
+
+    def finish(self, test_id: str) -> Finished:
+        seconds = self._now() - self._began
+        outcome, message = self._outcome()
+        attempts = max(1, self._attempts)
+        return Finished(
+            test_id,
+            "flaky" if outcome == "passed" and attempts > 1 else outcome,
+            shorten(message, MOST_TEXT),
+            attempts,
+            seconds,
+            fixture_seconds=self._fixtures[False],
+            session_seconds=self._fixtures[True],
+            trouble=self._trouble(failed=outcome in ("failed", "error")),
+        )
+
+    def _outcome(self) -> tuple[Outcome, str]:
+        if failures := [report for report in self._reports if report.failed]:
+            texts = [
+                f"{r.head_line}\n{text_of(r)}" if _is_subtest(r) else text_of(r) for r in failures
+            ]
+            around = all(report.when in ("setup", "teardown") for report in failures)
+            return "error" if around else "failed", "\n\n".join(texts) + output_of(
+                self._reports[-1]
+            )
+        for report in (report for report in self._reports if not _is_subtest(report)):
+            if report.skipped and hasattr(report, "wasxfail"):
+                return "xfailed", str(report.wasxfail)
+            if report.skipped:
+                return "skipped", text_of(report)
+            if report.passed and report.when == "call":
+                return "passed", "\n\n".join(self._earlier)
+        return "not_run", "pytest reported no result for its body, as with --setup-only"
+
+    def _trouble(self, *, failed: bool) -> Literal["out_of_memory", "poisoned"] | None:
+        errors = "\n".join(self._errors)
+        # A server that ran out of memory says so only in its output.
+        if failed and re.search(OUT_OF_MEMORY, errors + self._reports[-1].capstderr):
+            return "out_of_memory"
+        return "poisoned" if re.search(POISONED, errors) or _cuda_is_broken() else None
+
+
+def _is_subtest(report: pytest.TestReport) -> bool:
+    return hasattr(report, "context")
+
+
+def _cuda_is_broken() -> bool:
+    """Even a test that passes, having caught the error, can leave the context unusable."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    try:
+        if cuda and cuda.is_initialized():
+            cuda.current_stream().query()
+    except Exception:
+        return True
+    return False

@@ -1,0 +1,37 @@
+"""Models under plain pytest, where no tier or hardware group limits the choice."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+
+from nox_tiers.declare.loading import load_project
+from nox_tiers.models import store
+from nox_tiers.planning.model_choice import ModelLimits, choose_model
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.model import LocalModel, ModelRequest
+from nox_tiers.records.project import Project
+
+
+class PlainModels:
+    def __init__(self, rootdir: Path) -> None:
+        self._rootdir = rootdir
+        self._ready: dict[str, LocalModel] = {}
+
+    @cached_property
+    def _project(self) -> Project:
+        for start in (self._rootdir, Path.cwd()):
+            for folder in (start, *start.parents):
+                if (folder / "sessions").is_dir() and (folder / "noxfile.py").is_file():
+                    return load_project(folder, locking=True)
+        raise UserError(
+            f"no noxfile.py with a sessions/ folder is in or above {self._rootdir}; "
+            "declare the model there"
+        )
+
+    def get(self, request: ModelRequest) -> LocalModel:
+        model = choose_model(request, self._project.models, ModelLimits())
+        if model.id not in self._ready:
+            path = store.ensure(model, lambda _: None)
+            self._ready[model.id] = LocalModel(model.id, path, model.max_len)
+        return self._ready[model.id]

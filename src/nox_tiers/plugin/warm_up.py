@@ -1,0 +1,110 @@
+"""What a template imports before it forks pytest processes, and what each of them then resets."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import metadata
+
+import psutil
+from _pytest.assertion.rewrite import AssertionRewritingHook
+
+from nox_tiers.devices.masks import MASK_VARIABLES
+
+# Plugins that neither start anything on import nor need their assertions rewritten.
+_SAFE_PLUGINS = {"xdist", "pytest_rerunfailures", "pytest_shard", "huggingface_hub", "anyio"}
+_SAFE_PLUGINS |= {"pytest_cov", "_hypothesis_pytestplugin", "nox_tiers"}
+_WORKER_VARIABLES = {*MASK_VARIABLES, "NOX_TIERS_PORT", "MASTER_PORT", "PYTEST_XDIST_WORKER"}
+_WORKER_VARIABLES |= {"NOX_TIERS_MEMORY_BYTES", "NOX_TIERS_MEMORY_FRACTION"}
+
+
+def warm_up(preload: Sequence[str]) -> str | None:
+    """Returns why the `preload` modules cannot be shared by forking, if they cannot."""
+    for module in ("controller", "worker"):
+        importlib.import_module(f"nox_tiers.plugin.{module}")
+    for plugin in metadata.entry_points(group="pytest11"):
+        if plugin.module.partition(".")[0] in _SAFE_PLUGINS:
+            with suppress(Exception):  # pytest will say what is wrong with it, if it is enabled
+                plugin.load()
+    hazard = _preload(preload) if preload else None
+    _excuse_from_rewriting(frozenset(sys.modules))
+    return hazard
+
+
+def _preload(modules: Sequence[str]) -> str | None:
+    for module in modules:
+        with _watching_variables() as read:
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                return f"importing {module} raised {type(error).__name__}: {error}"
+        if read:
+            return f"importing {module} reads {min(read)}, which differs between workers"
+        if hazard := _fork_hazard():
+            return f"importing {module} {hazard}"
+    return None
+
+
+@contextmanager
+def _watching_variables() -> Iterator[set[str]]:
+    read: set[str] = set()
+    plain = type(os.environ)
+
+    class Watched(plain):  # type: ignore[valid-type,misc]
+        def __getitem__(self, name: str) -> object:
+            # Copies of the whole environment come through here too, but not from these.
+            caller = sys._getframe(1).f_code
+            by_name = caller.co_name in ("get", "__contains__", "setdefault")
+            if name in _WORKER_VARIABLES and (by_name or name in caller.co_consts):
+                read.add(name)
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Watched
+    try:
+        yield read
+    finally:
+        os.environ.__class__ = plain
+
+
+def _fork_hazard() -> str | None:
+    """Libraries that are safe to fork stop their threads for a fork, so look after a trial."""
+    if not (child := os.fork()):
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        os._exit(int(bool(cuda and cuda._is_in_bad_fork())))
+    if os.waitpid(child, 0)[1] or _has_device_open():
+        return "starts CUDA"
+    return "starts threads" if psutil.Process().num_threads() > 1 else None
+
+
+def _has_device_open() -> bool:
+    """CUDA and HIP open these as they start. NVML, which forks safely, does not."""
+    with suppress(OSError), os.scandir("/proc/self/fd") as files:
+        links = (os.path.realpath(file.path) for file in files)
+        return any(link in ("/dev/nvidia-uvm", "/dev/kfd") for link in links)
+    return False
+
+
+def _excuse_from_rewriting(preloaded: frozenset[str]) -> None:
+    """pytest warns of a plugin that is already imported, and -W error makes that fatal."""
+    warn = AssertionRewritingHook._warn_already_imported
+
+    def warn_of_others(hook: AssertionRewritingHook, name: str) -> None:
+        if name not in preloaded:
+            warn(hook, name)
+
+    AssertionRewritingHook._warn_already_imported = warn_of_others  # type: ignore[assignment]
+
+
+def after_fork() -> None:
+    """Undo what preloaded modules settled at import, and all children would otherwise share."""
+    tempfile.tempdir = None
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            torch.set_num_threads(int(threads))

@@ -1,0 +1,111 @@
+"""Finding and ending this process's own descendants, however they detached themselves."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import psutil
+
+from nox_tiers.processes.orders import GRACE_SECONDS, Leftover
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_SETTLE_SECONDS = 0.2  # helpers that watch their parent end by themselves
+_PYTHON_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def child_alarm() -> int:
+    """A descriptor that turns readable whenever a child ends."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    if (previous := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) >= 0:
+        os.close(previous)
+    return reader
+
+
+def stop_child_alarm(reader: int) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.close(signal.set_wakeup_fd(-1))
+    os.close(reader)
+
+
+def reap() -> dict[int, int]:
+    """The exit status of each child that has ended."""
+    ended = {}
+    with suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+    return ended
+
+
+def descendants(pid: int | None = None) -> list[psutil.Process]:
+    try:
+        return [each for each in psutil.Process(pid).children(recursive=True) if _is_live(each)]
+    except psutil.Error:
+        return []
+
+
+def _is_live(process: psutil.Process) -> bool:
+    try:
+        # A process whose main thread has ended looks like a zombie while its others run on.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
+def command_of(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline()) or process.name()
+    except psutil.Error:
+        return "?"
+
+
+def is_python_helper(process: psutil.Process) -> bool:
+    return any(helper in command_of(process) for helper in _PYTHON_HELPERS)
+
+
+def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            if number == signal.SIGABRT and sys.platform == "linux":
+                process.rlimit(psutil.RLIMIT_CORE, (0, 0))  # an engine's core file fills a disk
+            process.send_signal(number)
+
+
+def end_all(find: Callable[[], list[psutil.Process]]) -> tuple[Leftover, ...]:
+    """Ask, wait, then kill until none is left. Returns those that did not end by themselves."""
+    if not (alive := wait_for_none(find, _SETTLE_SECONDS)):
+        return ()
+    leftovers = [Leftover(p.pid, command_of(p)[:200]) for p in alive if not is_python_helper(p)]
+    signal_all(alive, signal.SIGTERM)
+    alive = wait_for_none(find, GRACE_SECONDS)
+    while alive:
+        signal_all(alive, signal.SIGKILL)
+        alive = wait_for_none(find, 0.1)
+    return tuple(leftovers)
+
+
+def wait_for_none(find: Callable[[], list[psutil.Process]], seconds: float) -> list[psutil.Process]:
+    deadline = time.monotonic() + seconds
+    while (alive := find()) and time.monotonic() < deadline:
+        time.sleep(0.03)
+    return alive

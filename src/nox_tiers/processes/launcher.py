@@ -1,0 +1,252 @@
+"""The nox process's side: starting templates, and talking to the processes forked from them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from nox_tiers.processes.link import Link, Packet, encode, link_pair
+from nox_tiers.processes.orders import Cold, End, Exited, Spawn
+from nox_tiers.processes.stacks import tidy
+
+_UNKILLABLE_SECONDS = 15.0  # after an order to end, before we go on without the process
+_TAIL_BYTES = 60_000
+
+
+class _Port:
+    """A link that never blocks the event loop."""
+
+    def __init__(self, descriptor: int, deliver: Callable[[Packet | None], None]) -> None:
+        self._link = Link(descriptor)
+        self._link.socket.setblocking(False)
+        self._deliver = deliver
+        self._outbox: deque[tuple[memoryview, list[int]]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(descriptor, self.drain)
+        self.open = True
+
+    def drain(self) -> None:
+        while self.open and (packet := self._link.receive(wait=False)):
+            self._deliver(packet)
+        if self.open and self._link.closed:
+            self.close()
+            self._deliver(None)
+
+    def send(self, message: object, files: Sequence[int] = ()) -> None:
+        """Takes over the files, and closes them once they are sent."""
+        self._outbox.append((memoryview(encode(message, files)), list(files)))
+        if not self.open:
+            self._drop_outbox()
+        elif len(self._outbox) == 1:
+            self._flush()
+
+    def _flush(self) -> None:
+        sock = self._link.socket
+        try:
+            while self._outbox:
+                data, files = self._outbox[0]
+                sent = socket.send_fds(sock, [data], files) if files else sock.send(data)
+                self._outbox.popleft()
+                for file in files:
+                    os.close(file)
+                if sent < len(data):
+                    self._outbox.appendleft((data[sent:], []))
+        except BlockingIOError:
+            self._loop.add_writer(sock.fileno(), self._flush)
+            return
+        except OSError:  # the other end is gone, as its keeper will tell
+            self._drop_outbox()
+        self._loop.remove_writer(sock.fileno())
+
+    def _drop_outbox(self) -> None:
+        while self._outbox:
+            for file in self._outbox.popleft()[1]:
+                os.close(file)
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self._loop.remove_reader(self._link.socket.fileno())
+            self._loop.remove_writer(self._link.socket.fileno())
+            self._link.close()
+            self._drop_outbox()
+
+
+class Child:
+    """A process under its keeper. Its last message is always Exited."""
+
+    def __init__(self, keeper: int, link: int, log: Path, template_log: Path) -> None:
+        self.log = log
+        self.exited: Exited | None = None
+        self._template_log = template_log
+        self._loop = asyncio.get_running_loop()
+        self._inbox: deque[object] = deque()
+        self._wake: asyncio.Future[None] | None = None
+        self._captures: list[int] = []
+        self._mark = log.stat().st_size
+        self._port = _Port(link, self._from_child)
+        self._keeper = _Port(keeper, self._from_keeper)
+        self.released = self._loop.create_future()  # done once it and its descendants are gone
+        self.send = self._port.send
+
+    def _from_child(self, packet: Packet | None) -> None:
+        if packet and packet.files:
+            self._captures += packet.files
+        elif packet:
+            self.post(packet.message)
+
+    def _from_keeper(self, packet: Packet | None) -> None:
+        self._finish(packet.message if packet else Exited(None))
+        if packet is None and not self.released.done():
+            self.released.set_result(None)
+
+    def _finish(self, exited: object) -> None:
+        if self.exited is None and isinstance(exited, Exited):
+            self._port.drain()  # all that it said comes before its end
+            self._port.close()
+            self.exited = exited
+            self.post(exited)
+
+    def post(self, message: object) -> None:
+        self._inbox.append(message)
+        self._rouse()
+
+    def _rouse(self) -> None:
+        if self._wake and not self._wake.done():
+            self._wake.set_result(None)
+
+    async def receive(self, deadline: float | None = None) -> object:
+        """The next message, or None at the deadline, which is by the event loop's clock."""
+        if not self._inbox:
+            self._wake = self._loop.create_future()
+            timer = None if deadline is None else self._loop.call_at(deadline, self._rouse)
+            try:
+                await self._wake
+            finally:
+                if timer:
+                    timer.cancel()
+        return self._inbox.popleft() if self._inbox else None
+
+    def end(self, order: End) -> None:
+        if self._keeper.open:
+            self._keeper.send(order)
+            self._loop.call_later(_UNKILLABLE_SECONDS, self._give_up)
+
+    def _give_up(self) -> None:
+        self._finish(Exited(None, stuck=True))
+        if not self.released.done():
+            self.released.set_result(None)
+
+    def mark_output(self) -> None:
+        """Let `last_output` start here."""
+        with suppress(OSError):
+            self._mark = self.log.stat().st_size
+
+    def last_output(self) -> str:
+        """What pytest was capturing, and then the end of the log."""
+        texts = [_tail(file, 0) for file in self._captures]
+        logs = [(self.log, self._mark)]
+        if self.exited and self.exited.status is None:
+            logs.append((self._template_log, 0))
+        for log, start in logs:
+            with suppress(OSError), log.open("rb") as file:
+                texts.append(_tail(file.fileno(), start))
+        return "\n".join(tidy(text) for text in texts if text)
+
+    def let_go(self) -> None:
+        """For a child that lingers: its keeper now ends what it left running."""
+        self._keeper.send(End("kill"))
+
+    def close_captures(self) -> None:
+        while self._captures:
+            os.close(self._captures.pop())
+
+
+def _tail(file: int, start: int) -> str:
+    start = max(start, os.fstat(file).st_size - _TAIL_BYTES)
+    return os.pread(file, _TAIL_BYTES, start).decode(errors="replace").strip()
+
+
+def describe_exit(exited: Exited) -> str:
+    if exited.stuck:
+        return "could not be killed"
+    if exited.status is None:
+        return "lost the process that watched over it"
+    if exited.status >= 0:
+        return f"exited with status {exited.status}"
+    if exited.status == -signal.SIGKILL:
+        return "was killed by SIGKILL, as when the host runs out of memory"
+    number = -exited.status
+    name = next((each.name for each in signal.Signals if each == number), number)
+    return f"was killed by {name} ({signal.strsignal(number)})"
+
+
+class Template:
+    """Starts when first needed, and again if it has died."""
+
+    def __init__(
+        self,
+        python: str,
+        env: Mapping[str, str],
+        cwd: Path,
+        log: Path,
+        warm_up: Sequence[str] = (),
+        on_cold: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._argv = [python, "-m", "nox_tiers.processes.template"]
+        self._env, self._cwd, self._log = env, cwd, log
+        self._warm_up, self._on_cold = warm_up, on_cold
+        self._process: subprocess.Popen[bytes] | None = None
+        self._port: _Port | None = None
+
+    def start(self) -> _Port:
+        if self._port is None or not self._port.open:
+            self.close()
+            ours, theirs = link_pair()
+            with self._log.open("ab") as log:
+                self._process = subprocess.Popen(
+                    [*self._argv, str(theirs), *self._warm_up],
+                    cwd=self._cwd,
+                    env=self._env,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[theirs],
+                    start_new_session=True,
+                )
+            os.close(theirs)
+            self._port = _Port(ours, self._heard)
+        return self._port
+
+    def _heard(self, packet: Packet | None) -> None:
+        if packet and isinstance(packet.message, Cold):
+            self._on_cold(packet.message.reason)
+
+    def spawn(
+        self, spawn: Spawn, log: Path, *, lease: int | None = None, files: Sequence[int] = ()
+    ) -> Child:
+        """Takes over `files`. The keeper shares the lock that `lease` holds."""
+        port = self.start()
+        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        if spawn.terminal:
+            os.dup2(1, output)
+        (keeper, their_keeper), (link, their_link) = link_pair(), link_pair()
+        child = Child(keeper, link, log, self._log)
+        leases = [] if lease is None else [os.dup(lease)]
+        given = [their_keeper, their_link, output, *leases, *files]
+        port.send(spawn._replace(lease=bool(leases)), given)
+        return child
+
+    def close(self) -> None:
+        if self._port:
+            self._port.close()
+        if self._process:
+            self._process.kill()  # it holds nothing, and may be deep in an import
+            self._process.wait()
+        self._port = self._process = None

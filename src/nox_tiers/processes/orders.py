@@ -1,0 +1,40 @@
+"""What is said to a template and a keeper, and what they answer."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+GRACE_SECONDS = 2.0  # between asking a process to end and killing it
+
+
+class Spawn(NamedTuple):
+    """Comes with files: the keeper's link, the child's link, its output, any lease, any others."""
+
+    env: dict[str, str]  # only what differs from the template's
+    cwd: str
+    entry: str | None = None  # "module:function", called with the link and the other files
+    argv: tuple[str, ...] = ()  # or else a program to run
+    lease: bool = False
+    terminal: bool = False  # keep nox's standard input
+    linger: bool = False  # leave its descendants alone until the keeper's link closes
+
+
+class Cold(NamedTuple):
+    """Why a template gave up its preloaded modules."""
+
+    reason: str
+
+
+class End(NamedTuple):
+    how: Literal["interrupt", "dump_stacks", "kill"]
+
+
+class Leftover(NamedTuple):
+    pid: int
+    command: str
+
+
+class Exited(NamedTuple):
+    status: int | None  # negative for a signal; None if its keeper was lost
+    leftovers: tuple[Leftover, ...] = ()  # descendants that had to be ended
+    stuck: bool = False  # some process survives even SIGKILL

@@ -1,0 +1,107 @@
+"""A job: a suite, in a tier, on a hardware group, with every override resolved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from nox_tiers.records.machine import Device
+from nox_tiers.records.project import (
+    CommandSpec,
+    EnvironmentSpec,
+    HardwareSpec,
+    SuiteSpec,
+    TierSpec,
+)
+
+
+class JobKey(NamedTuple):
+    tier: str
+    suite: str
+    hardware: str
+
+    def __str__(self) -> str:
+        return f"{self.suite} on {self.hardware}"
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One pytest run, or one command."""
+
+    index: int
+    env: Mapping[str, str]
+    cwd: str
+    command: CommandSpec | None = None
+    paths: tuple[str, ...] = ()
+    marks: tuple[str, ...] = ()  # expressions that must all hold
+    keywords: tuple[str, ...] = ()  # likewise, for -k
+    args: tuple[str, ...] = ()
+    narrowing: tuple[str, ...] = ()  # paths and ids, from the command line or --lf
+    prerequisite: bool = False  # a command that is kept only because later parts need it
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    tier: TierSpec
+    suite: SuiteSpec
+    hardware: HardwareSpec
+    environment: EnvironmentSpec
+    parts: tuple[Part, ...]
+    env: Mapping[str, str]  # for `setup`; each part has its own
+    optional: bool
+    own_sources: tuple[str, ...]  # the Target's
+    budget: float | None
+    timeout: float | None
+    shards: int | Literal["auto"] | None
+    step: Mapping[str, Any]
+
+    @property
+    def key(self) -> JobKey:
+        return JobKey(self.tier.name, self.suite.name, self.hardware.name)
+
+    @property
+    def setup_id(self) -> str:
+        return f"{self.suite.name}::setup"
+
+    def label(self, part: Part) -> str:
+        """A command's test id, and the id of the row for a part that was never collected."""
+        if part.command:
+            return f"{self.suite.name}::{part.command.name}"
+        return part.paths[0] if len(part.paths) == 1 else f"{self.suite.name}::part {part.index}"
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """A job on this machine."""
+
+    job: Job
+    pool: tuple[Device, ...]  # every device that its tests may use
+    unavailable: str | None = None  # why none of it can run here
+
+
+class Shard(NamedTuple):
+    id: int = 0
+    total: int = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a session and its options ask for."""
+
+    tier: str | None = None
+    suites: tuple[str, ...] = ()
+    hardware: str | None = None
+    paths: tuple[str, ...] = ()
+    pytest_args: tuple[str, ...] = ()
+    shard: Shard = field(default_factory=Shard)
+    out: Path | None = None
+    resume: Path | None = None
+    serial: bool = False
+    debugging: bool = False
+    collect_only: bool = False
+    last_failed: bool = False
+    junit_copy: Path | None = None
+    no_venv: bool = False
+    prefix: str = ""

@@ -1,0 +1,54 @@
+"""What a collection found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nox_tiers.records.model import ModelRequest
+from nox_tiers.records.result import Outcome
+
+MOST_TESTS = 2_000_000  # in one part
+
+
+class Demand(NamedTuple):
+    devices: int
+    memory: int | None = None  # on each device; None is the whole device
+    cpu: bool = True  # whether cores may stand in for the devices
+
+
+class Reruns(NamedTuple):
+    times: int = 0
+    only: tuple[str, ...] = ()
+    never: tuple[str, ...] = ()
+
+
+class Test(NamedTuple):
+    id: str
+    file: str
+    demand: Demand | None = None  # None: unmarked
+    models: tuple[ModelRequest, ...] = ()
+    bond: str | None = None  # tests with the same bond must share a process
+    skipped: bool = False  # by a mark, with the group's devices visible
+    reruns: Reruns = Reruns()
+    hashed_shard: int = 0
+    mistake: str | None = None  # a mark that makes no sense
+
+
+class Verdict(NamedTuple):
+    """An outcome that is known without running anything, such as a module's failed import."""
+
+    id: str
+    outcome: Outcome
+    message: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tests: tuple[Test, ...] = ()
+    verdicts: tuple[Verdict, ...] = ()
+    files: tuple[str, ...] = ()  # found but not imported, where each is to get its own process
+    env: Mapping[str, str] = field(default_factory=dict)  # what conftests set for their workers
+    maxfail: int = 0
+    uncaptured: bool = False  # -s

@@ -1,0 +1,171 @@
+"""What the nox process and the processes in a test environment say to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from nox_tiers.records.job import Shard
+from nox_tiers.records.manifest import Manifest
+from nox_tiers.records.model import LocalModel, ModelRequest
+from nox_tiers.records.result import Outcome
+
+MOST_TEXT = 1_000_000  # characters of any one text that leaves a worker
+
+
+@dataclass(frozen=True)
+class PytestRun:
+    """How to call pytest. It is the same for every process of a part."""
+
+    root: Path
+    args: tuple[str, ...]
+    paths: tuple[str, ...]  # the part's
+    narrowing: tuple[str, ...]  # the command line's
+    marks: tuple[str, ...]
+    keywords: tuple[str, ...]
+    name: str  # for the part's own folders
+    shard: Shard
+
+
+# To a controller.
+
+
+@dataclass(frozen=True)
+class Collect:
+    run: PytestRun
+    workers: int  # the most that it may get; with none, it only collects
+    only_file: str | None = None
+    list_files: bool = False  # find the files, and import none
+    crashed_files: frozenset[str] = frozenset()
+
+
+class Attach(NamedTuple):
+    """Comes with the two pipes to the new worker."""
+
+    worker: str
+
+
+class Finish(NamedTuple):
+    failures: int
+
+
+# To a worker.
+
+
+class Task(NamedTuple):
+    id: str
+    file: str
+    models: tuple[LocalModel, ...] = ()
+    must_not_skip: bool = False  # its skip marks were false with more devices visible
+    reruns_left: int | None = None  # after attempts in other processes
+    env: tuple[tuple[str, str], ...] = ()  # where its claim is not its worker's
+
+
+@dataclass(frozen=True)
+class Work:
+    run: PytestRun
+    name: str
+    files: tuple[str, ...]  # to collect first
+    alone: bool  # a plain pytest process, with no controller
+
+
+class RunTasks(NamedTuple):
+    tasks: tuple[Task, ...]
+    last: bool  # the chunk ends with these, and so do its module fixtures
+
+
+class Proceed(NamedTuple):
+    """A worker waits after each failure, for this or for Finish."""
+
+
+class ModelReply(NamedTuple):
+    model: LocalModel | None
+    problem: str = ""
+
+
+# To a fetcher.
+
+
+class Fetch(NamedTuple):
+    root: Path
+    model: str
+
+
+# From any pytest process.
+
+
+class Capturing(NamedTuple):
+    """Comes with the files that capture output, which a crash would take with it."""
+
+
+class Collecting(NamedTuple):
+    file: str | None  # None: the last one is done
+
+
+class Summary(NamedTuple):
+    """Where plugins' closing sections, such as coverage, lie in the log."""
+
+    start: int
+    end: int
+
+
+class Done(NamedTuple):
+    status: int  # pytest's
+
+
+# From a controller.
+
+
+class Collected(NamedTuple):
+    manifest: Manifest
+
+
+# From a worker.
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Started(NamedTuple):
+    id: str
+
+
+class Finished(NamedTuple):
+    id: str
+    outcome: Outcome
+    message: str = ""
+    attempts: int = 1
+    seconds: float = 0.0
+    fixture_seconds: float = 0.0
+    session_seconds: float = 0.0
+    trouble: Literal["out_of_memory", "poisoned"] | None = None
+    halt: str = ""  # a plugin asks to stop the session
+
+
+class ChunkDone(NamedTuple):
+    strays: tuple[int, ...]  # live processes that no session fixture owns
+
+
+class TornDown(NamedTuple):
+    error: str
+
+
+class ModelWanted(NamedTuple):
+    request: ModelRequest
+
+
+class Refused(NamedTuple):
+    """No test of this part can run safely."""
+
+    message: str
+
+
+# From a fetcher, after any FetchProgress.
+
+
+class Fetched(NamedTuple):
+    path: Path | None
+    problem: str = ""
+    retry: bool = False

@@ -1,0 +1,84 @@
+"""Folders, files, globs and test ids, matched as text against ids that start at the noxfile."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from functools import lru_cache
+
+
+def file_of(test_id: str) -> str:
+    return test_id.partition("::")[0]
+
+
+def is_glob(path: str) -> bool:
+    return any(character in path for character in "*?[")
+
+
+def fixed_part(path: str) -> str:
+    """The folder or file that holds all that `path` can match."""
+    parts = file_of(path).split("/")
+    fixed = next((index for index, part in enumerate(parts) if is_glob(part)), len(parts))
+    return "/".join(parts[:fixed]) or "."
+
+
+def covers(path: str, test_id: str) -> bool:
+    """Whether a folder, file, glob or test id names this test or file, by whole parts."""
+    place, _, names = path.partition("::")
+    file, _, test_names = test_id.partition("::")
+    if names and names != test_names and not test_names.startswith((names + "::", names + "[")):
+        return False
+    if place in (".", file) or file.startswith(place + "/"):
+        return True
+    return is_glob(place) and _glob_pattern(place).fullmatch(file) is not None
+
+
+def may_overlap(one: str, other: str) -> bool:
+    first, second = fixed_part(one), fixed_part(other)
+    return covers(first, second) or covers(second, first)
+
+
+@lru_cache(maxsize=4096)
+def _glob_pattern(glob: str) -> re.Pattern[str]:
+    simple = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+    def translate(token: str) -> str:
+        if len(token) > 2 and token[0] == "[":
+            members = token[1:-1].replace("\\", "\\\\").replace("[", "\\[")
+            return f"[^{members[1:]}]" if members[0] == "!" else f"[{members}]"
+        return simple.get(token, re.escape(token))
+
+    tokens = re.findall(r"\*\*/?|\[!?[^]!][^]]*\]|.", glob, re.DOTALL)
+    try:
+        return re.compile("".join(map(translate, tokens)) + "(?:/.*)?", re.DOTALL)
+    except re.error:  # such as [z-a], which matches nothing in a shell either
+        return re.compile(re.escape(glob))
+
+
+def slug(*names: str) -> str:
+    """A file name or key for any names: readable, and different wherever they differ."""
+    text = "_".join(names)
+    if len(text) <= 80 and all(re.fullmatch(r"[a-z0-9][a-z0-9-]*", name) for name in names):
+        return text
+    digest = hashlib.sha256(ascii(names).encode()).hexdigest()[:8]
+    return f"{re.sub(r'[^a-z0-9_]+', '-', text.lower()).strip('-')[:70]}-{digest}"
+
+
+class Scope:
+    """Which files and tests some paths select. No path selects all."""
+
+    def __init__(self, paths: tuple[str, ...]) -> None:
+        self._paths = paths
+        self._by_file: dict[str, list[str]] = {}
+
+    def _paths_in(self, file: str) -> list[str]:
+        if file not in self._by_file:
+            self._by_file[file] = [path for path in self._paths if covers(file_of(path), file)]
+        return self._by_file[file]
+
+    def has_file(self, file: str) -> bool:
+        return not self._paths or bool(self._paths_in(file))
+
+    def has_test(self, test_id: str) -> bool:
+        paths = self._paths_in(file_of(test_id))
+        return not self._paths or any(covers(path, test_id) for path in paths)

@@ -1,0 +1,166 @@
+"""A project's declarations once checked: sizes in bytes, durations in seconds, lists as tuples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from nox_tiers.records.model import ModelSpec
+
+STATE_FOLDER = ".nox-tiers"
+COMMITTED_TIMINGS = "sessions/timings.json"
+
+
+class Origin(NamedTuple):
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class TierSpec:
+    name: str
+    marks: str | None = None
+    includes: tuple[str, ...] = ()
+    budget: float | None = None
+    over_budget: Literal["warn", "fail"] = "warn"
+    on: Literal["pull_request", "merge", "schedule"] | None = None
+    label: str | None = None
+    max_model_size: int | None = None
+    test_timeout: float | None = None
+    reruns: int = 0
+    only_rerun: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    args: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class HardwareSpec:
+    name: str
+    accelerator: str | None = None
+    devices: int | None = None  # None only on a CPU group, which then has no cap
+    memory: int | None = None
+    share: bool = True
+    reserve: int = 0
+    marks: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    environment: str | None = None
+    queue: str | None = None
+    capacity: int | None = None
+    startup: float | None = None
+    step: Mapping[str, Any] = field(default_factory=dict)
+
+
+AS_FOUND = HardwareSpec("local")  # stands for this machine where no group is declared
+
+
+@dataclass(frozen=True)
+class PytestSpec:
+    paths: tuple[str, ...] = ()  # none: the project's own test paths
+    marks: str | None = None
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CommandSpec:
+    run: str
+    name: str
+    cwd: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    devices: int | None = None
+    models: tuple[str, ...] = ()
+    tiers: tuple[str, ...] = ()
+    timeout: float | None = None
+
+
+PartSpec = PytestSpec | CommandSpec
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    hardware: tuple[str, ...]
+    optional: bool = False
+    tiers: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    parts: tuple[PartSpec, ...] = ()
+    budget: float | None = None
+    timeout: float | None = None
+    shards: int | Literal["auto"] | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    args: tuple[str, ...] = ()
+    step: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SuiteSpec:
+    name: str
+    parts: tuple[PartSpec, ...] = ()
+    includes: tuple[str, ...] = ()
+    hardware: tuple[TargetSpec, ...] = ()  # none: every group
+    tiers: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    budget: float | None = None
+    marks: str | None = None
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    devices: int | None = None
+    models: tuple[str, ...] = ()
+    environment: str | None = None
+    setup: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    ordered: bool = False
+    timeout: float | None = None
+    shards: int | Literal["auto"] | None = None
+    shard_by: Literal["time", "hash"] = "time"
+    parallel: int | None = None
+    split: bool = True
+    isolate: Literal["file", "test"] | None = None
+    exclusive: bool = False
+    step: Mapping[str, Any] = field(default_factory=dict)
+
+
+ALL_TESTS = SuiteSpec("tests", parts=(PytestSpec(),))  # runs where no suite is declared
+
+
+@dataclass(frozen=True)
+class EnvironmentSpec:
+    name: str
+    install: tuple[str, ...] = ()
+    constraints: str | None = None
+    system: bool = False
+    preload: tuple[str, ...] = ()
+
+
+NOX_PYTHON = EnvironmentSpec("system", system=True)  # serves where no environment is declared
+
+
+@dataclass(frozen=True)
+class QuarantineSpec:
+    test: str
+    reason: str
+    until: date
+    hardware: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Project:
+    """All that sessions/ declares, in the order written."""
+
+    root: Path
+    tiers: Mapping[str, TierSpec]
+    hardware: Mapping[str, HardwareSpec] = field(default_factory=dict)
+    suites: Mapping[str, SuiteSpec] = field(default_factory=dict)
+    models: Mapping[str, ModelSpec] = field(default_factory=dict)
+    environments: Mapping[str, EnvironmentSpec] = field(default_factory=dict)
+    quarantines: tuple[QuarantineSpec, ...] = ()
+    origins: Mapping[tuple[str, str], Origin] = field(default_factory=dict)  # by kind and name
+
+    def group_of(self, target: TargetSpec) -> HardwareSpec:
+        """The least scarce of a target's groups. One with no `capacity` has no known limit."""
+        groups = [self.hardware.get(name, AS_FOUND) for name in target.hardware]
+        return max(groups, key=lambda group: (bool(group.queue), group.capacity or float("inf")))

@@ -1,0 +1,187 @@
+"""What a run leaves. These classes are the format of result.json and events.jsonl."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FORMAT = 1
+
+Status = Literal["passed", "failed", "over_budget", "interrupted", "error"]
+Outcome = Literal[
+    "passed",
+    "flaky",
+    "failed",
+    "error",
+    "crashed",
+    "timed_out",
+    "skipped",
+    "xfailed",
+    "quarantined",
+    "unavailable",
+    "not_run",
+]
+FAILING: frozenset[Outcome] = frozenset({"failed", "error", "crashed", "timed_out"})
+PASSING: frozenset[Outcome] = frozenset({"passed", "flaky", "xfailed"})
+
+Activity = Literal["collect", "start", "run", "install", "setup", "fetch", "lease"]
+ON_THE_CLOCK: frozenset[Activity] = frozenset({"collect", "start", "run"})
+
+PartKey = tuple[str, str, str, int]
+RowKey = tuple[str, str, str, str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """How one test ended."""
+
+    id: str
+    tier: str
+    suite: str
+    hardware: str
+    part: int
+    outcome: Outcome
+    attempts: int = 0
+    seconds: float = 0.0
+    devices: tuple[str, ...] = ()
+    message: str = ""
+    start: float | None = None  # since the run began
+    worker: str | None = None
+    fixture_seconds: float = 0.0  # of `seconds`: setting up module and class fixtures
+    session_seconds: float = 0.0  # of `seconds`: setting up session and package fixtures
+    models: tuple[str, ...] = ()
+    resumed: bool = False  # carried forward from an earlier run
+
+    @property
+    def key(self) -> RowKey:
+        return self.id, self.tier, self.suite, self.hardware, self.part
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of time in which the run did, or waited for, one thing."""
+
+    activity: Activity
+    start: float
+    end: float
+    label: str = ""
+    tier: str | None = None  # None: on behalf of the whole run
+    suite: str | None = None
+    hardware: str | None = None
+    worker: str | None = None
+    devices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something that fails the run but is no test's outcome."""
+
+    message: str
+    retry: bool = False  # the machine's or the hub's fault
+    part: PartKey | None = None  # set where that part's passes must not be carried forward
+
+
+@dataclass(frozen=True)
+class Note:
+    message: str
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    tier: str
+    suite: str
+    hardware: str
+    parts: dict[int, str]  # the label of each part, by index
+    budget_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class TierInfo:
+    name: str
+    budget_seconds: float | None = None
+    over_budget: Literal["warn", "fail"] = "warn"
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a run set out to do: the first line of its journal."""
+
+    id: str
+    began: float  # Unix time
+    machine: str
+    tiers: tuple[TierInfo, ...]
+    jobs: tuple[JobInfo, ...]
+    devices: tuple[str, ...] = ()
+    shard_id: int = 0
+    num_shards: int = 1
+    named_hardware: bool = False
+    paths: tuple[str, ...] = ()  # that narrowed the run
+    filters: tuple[str, ...] = ()  # -k and -m, as given
+    pytest_args: tuple[str, ...] = ()  # all others
+    prefix: str = ""
+    code: str = ""  # a digest of the project's files
+    may_be_empty: bool = False  # the tier is judged as a whole elsewhere
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Selected:
+    """The tests that a part is to account for."""
+
+    tier: str
+    suite: str
+    hardware: str
+    part: int
+    ids: tuple[str, ...]
+    digest: str = ""  # of the ids in all shards together
+    in_other_shards: int = 0  # tests that can run there
+
+
+@dataclass(frozen=True)
+class Ended:
+    seconds: float
+    interrupted: bool = False
+
+
+Event = RunInfo | Selected | Row | Span | Fault | Note | Ended
+
+
+@dataclass(frozen=True)
+class Run:
+    """One nox process's share of a result."""
+
+    info: RunInfo
+    seconds: float
+    interrupted: bool
+    digests: tuple[Selected, ...] = ()  # without their ids, which the rows hold
+    spans: tuple[Span, ...] = ()
+
+
+@dataclass(frozen=True)
+class TierTime:
+    name: str
+    seconds: float
+    budget_seconds: float | None = None
+    waits: dict[str, float] = field(default_factory=dict)  # beside the clock, by activity
+
+
+@dataclass(frozen=True)
+class SuiteTime:
+    name: str
+    tier: str
+    hardware: str
+    seconds: float
+    budget_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    format: int
+    status: Status
+    tiers: tuple[TierTime, ...]
+    tests: tuple[Row, ...]
+    reason: str = ""  # why it did not pass
+    suites: tuple[SuiteTime, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    notes: tuple[str, ...] = ()
+    runs: tuple[Run, ...] = ()

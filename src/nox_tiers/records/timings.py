@@ -1,0 +1,25 @@
+"""How long tests took. These classes are the format of timings.json."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+ANY_HARDWARE = "*"  # for times imported from other tools
+
+
+@dataclass
+class FileTimings:
+    setup: float = 0.0  # module and class fixtures, which each worker of the file repeats
+    tests: dict[str, float] = field(default_factory=dict)  # by what follows the file in the id
+
+
+@dataclass
+class HardwareTimings:
+    starts: dict[str, float] = field(default_factory=dict)  # a worker's cost, by suite
+    files: dict[str, FileTimings] = field(default_factory=dict)
+
+
+@dataclass
+class Timings:
+    format: int = 1
+    hardware: dict[str, HardwareTimings] = field(default_factory=dict)

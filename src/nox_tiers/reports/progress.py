@@ -1,0 +1,46 @@
+"""A run's progress as plain lines, for a log."""
+
+from __future__ import annotations
+
+import sys
+
+from nox_tiers.records.result import Row
+from nox_tiers.records.units import show_duration
+from nox_tiers.reports.board import Board
+from nox_tiers.reports.text import one_line, printable, show
+
+
+class Lines:
+    def __init__(self, board: Board) -> None:
+        self.board = board
+
+    def say(self, text: str) -> None:
+        show(printable(text))
+
+    def output(self, text: str) -> None:
+        """What a test printed, under -s."""
+        show(text, end="")
+
+    def row(self, row: Row) -> None:
+        if row.outcome not in ("not_run", "unavailable") and not row.resumed:
+            self.say(self.describe(row))
+
+    def describe(self, row: Row) -> str:
+        selected = self.board.selected
+        count = f"{self.board.outcomes.total():>{len(str(selected))}}/{selected}"
+        where = f" on {','.join(row.devices)}" if row.devices else ""
+        time = show_duration(row.seconds)
+        return f"[{count}] {row.outcome:<9} {time:>6}  {one_line(row.id)}  ({row.suite}{where})"
+
+    def close(self) -> None:
+        pass
+
+
+class Silent(Lines):
+    """For tools whose standard output is their answer."""
+
+    def say(self, text: str) -> None:
+        print(printable(text), file=sys.stderr)
+
+    def row(self, row: Row) -> None:
+        pass

@@ -1,0 +1,37 @@
+"""The command that runs one row again."""
+
+from __future__ import annotations
+
+import shlex
+
+from nox_tiers.records.result import Result, Row
+
+
+def quote(word: str) -> str:
+    """For bash and zsh, on one line."""
+    if word.isprintable():
+        return shlex.quote(word)
+    data = word.encode(errors="surrogateescape" if "\udc80" <= max(word) <= "\udcff" else "replace")
+    return (
+        "$'"
+        + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data)
+        + "'"
+    )
+
+
+class Reruns:
+    def __init__(self, result: Result) -> None:
+        self._runs = {
+            (job.tier, job.suite, job.hardware): run.info
+            for run in result.runs
+            for job in run.info.jobs
+        }
+
+    def command(self, row: Row) -> str:
+        info = self._runs.get((row.tier, row.suite, row.hardware))
+        whole_suite = row.id in (f"{row.suite}::setup", f"{row.suite}::part {row.part}")
+        words = ["nox", "-s", (info.prefix if info else "") + row.tier, "--"]
+        words += [] if whole_suite else [row.id]
+        words += ["--suite", row.suite]
+        words += ["--hardware", row.hardware] if info and info.named_hardware else []
+        return " ".join(map(quote, [*words, *(info.pytest_args if info else ())]))

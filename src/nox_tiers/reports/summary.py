@@ -1,0 +1,142 @@
+"""What a run prints at its end: failures, clocks against budgets, and what could not run."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import get_args
+
+from nox_tiers.records.result import FAILING, Outcome, Result, Row, SuiteTime, TierTime
+from nox_tiers.records.units import count_of, show_duration
+from nox_tiers.records.wording import listing, shorten
+from nox_tiers.reports.junit import headline
+from nox_tiers.reports.rerun import Reruns
+from nox_tiers.reports.text import indented, one_line, printable, table
+from nox_tiers.results.verdict import is_over
+
+_IN_FULL, _LISTED = 20, 200  # failures; result.json has all
+_MESSAGE = 8000
+WAITS = {
+    "install": "installing",
+    "setup": "in setup",
+    "fetch": "waiting for models",
+    "lease": "waiting for devices",
+    "queue": "in the queue",
+}
+
+
+def failures(result: Result, folder: Path | None = None) -> Iterator[tuple[str, str]]:
+    """A heading and a text for each."""
+    rows = [row for row in result.tests if row.outcome in FAILING]
+    reruns = Reruns(result)
+    shown: set[str] = set()
+    for row in rows[:_LISTED]:
+        lines = [f"rerun: {reruns.command(row)}"]
+        if row.message in shown or len(shown) >= _IN_FULL:
+            lines.insert(0, headline(row.message))
+        else:
+            shown.add(row.message)
+            lines.insert(0, shorten(row.message, _MESSAGE) + "\n")
+            if folder and row.worker and (log := folder / "logs" / f"{row.worker}.log").exists():
+                lines.append(f"log: {shown_path(log)}")
+        where = f"{row.suite} on {row.hardware}"
+        yield (
+            f"{row.outcome.upper()} {one_line(row.id)} ({one_line(where)})",
+            indented("\n".join(lines)),
+        )
+    if len(rows) > _LISTED:
+        yield f"and {len(rows) - _LISTED:,} more failures, in result.json", ""
+    for fault in result.faults:
+        first, _, rest = fault.message.partition("\n")
+        yield f"ERROR {printable(first)}", indented(shorten(rest, _MESSAGE))
+
+
+def overview(result: Result) -> str:
+    blocks = [
+        _by_reason("Unavailable here", result.tests, "unavailable"),
+        _by_reason("Not run", result.tests, "not_run"),
+        _one_by_one("Flaky", result.tests, "flaky"),
+        _one_by_one("Quarantined", result.tests, "quarantined"),
+        "\n".join(["Notes:", *(indented(note, "  ") for note in result.notes)])
+        if result.notes
+        else "",
+        clock_table(result),
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _by_reason(title: str, rows: Iterable[Row], outcome: Outcome) -> str:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for row in (row for row in rows if row.outcome == outcome):
+        groups.setdefault((row.suite, row.message.partition("\n")[0]), []).append(row.id)
+    lines = []
+    for (suite, reason), ids in groups.items():
+        which = one_line(ids[0]) if len(ids) == 1 else count_of(len(ids), "test")
+        lines.append(f"  {one_line(suite)}, {which}: {printable(reason)}")
+    return "\n".join([f"{title}:", *lines]) if lines else ""
+
+
+def _one_by_one(title: str, rows: Iterable[Row], outcome: Outcome) -> str:
+    lines = [
+        f"  {one_line(row.id)} ({count_of(row.attempts, 'attempt')}): {one_line(_first_words(row))}"
+        for row in rows
+        if row.outcome == outcome
+    ]
+    more = [f"  and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
+    return "\n".join([f"{title}:", *lines[:_LISTED], *more]) if lines else ""
+
+
+def _first_words(row: Row) -> str:
+    return row.message.partition("\n")[0] if row.outcome == "quarantined" else headline(row.message)
+
+
+def counts(rows: Iterable[Row]) -> str:
+    found = Counter(row.outcome for row in rows)
+    return (
+        listing(f"{found[each]:,} {each}" for each in get_args(Outcome) if found[each])
+        or "no tests"
+    )
+
+
+def against_budget(time: TierTime | SuiteTime) -> list[str]:
+    if time.budget_seconds is None:
+        return [show_duration(time.seconds), "", ""]
+    over = f"OVER by {show_duration(time.seconds - time.budget_seconds)}"
+    used = over if is_over(time) else f"{time.seconds / time.budget_seconds:.0%}"
+    return [show_duration(time.seconds), show_duration(time.budget_seconds), used]
+
+
+def beside_the_clock(tier: TierTime) -> str:
+    return listing(
+        f"{show_duration(time)} {WAITS.get(kind, kind)}" for kind, time in tier.waits.items()
+    )
+
+
+def clock_table(result: Result) -> str:
+    by_job: dict[tuple[str, str, str], list[Row]] = {}
+    for row in result.tests:
+        by_job.setdefault((row.tier, row.suite, row.hardware), []).append(row)
+    lines, beside = [["", "hardware", "wall-clock", "budget", "used", "tests"]], []
+    for tier in result.tiers:
+        rows = (row for row in result.tests if row.tier == tier.name)
+        lines.append([tier.name, "", *against_budget(tier), counts(rows)])
+        for suite in (suite for suite in result.suites if suite.tier == tier.name):
+            tally = counts(by_job.get((suite.tier, suite.name, suite.hardware), ()))
+            lines.append([f"  {suite.name}", suite.hardware, *against_budget(suite), tally])
+        if tier.waits:
+            beside.append(f"Beside {one_line(tier.name)}'s wall-clock: {beside_the_clock(tier)}")
+    return "\n".join([table(lines, right=(2, 3, 4)), *beside])
+
+
+def last_line(result: Result) -> str:
+    reason = f": {printable(result.reason)}" if result.reason else ""
+    times: list[TierTime | SuiteTime] = [*result.tiers, *result.suites]
+    over = [time.name for time in times if is_over(time)]
+    warning = f", but over budget: {one_line(listing(over))}" if over and not reason else ""
+    return f"{result.status.upper()}{reason}{warning} ({counts(result.tests)})"
+
+
+def shown_path(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -1,0 +1,80 @@
+"""events.jsonl: what a run did, a line at a time, so that even a killed run can be judged."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from nox_tiers.processes import presence
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.result import FORMAT, Event, Fault, Note, Row, RunInfo, Selected, Span
+from nox_tiers.records.wording import shorten
+from nox_tiers.results.secrets import Secrets
+from nox_tiers.results.storage import check_format, read_limited
+
+JOURNAL = "events.jsonl"
+MOST_MESSAGE = 64_000  # characters; the worker's log has the rest
+
+_KINDS = {kind.__name__: kind for kind in get_args(Event)}
+
+
+class Journal:
+    def __init__(self, folder: Path, secrets: Secrets) -> None:
+        self.events: list[Event] = []
+        self._secrets = secrets
+        self._file = (folder / JOURNAL).open("w", encoding="ascii", buffering=1)
+        self._writing = presence.hold(folder / JOURNAL)
+
+    def write(self, event: Event) -> Event:
+        """Returns the event as recorded."""
+        event = self._cleaned(event)
+        self.events.append(event)
+        line = json.dumps({type(event).__name__: msgspec.to_builtins(event)})
+        with suppress(OSError):  # a full disk: the run goes on, and fails if result.json does
+            self._file.write(line + "\n")
+        return event
+
+    def _cleaned(self, event: Event) -> Event:
+        hide, hide_in_id = self._secrets.hide, self._secrets.hide_in_id
+        if isinstance(event, Row) and (shown := hide_in_id(event.id)) != event.id:
+            event = replace(event, id=shown)
+        if isinstance(event, Row | Fault | Note) and event.message:
+            return replace(event, message=shorten(hide(event.message), MOST_MESSAGE))
+        if isinstance(event, Selected):
+            return replace(event, ids=tuple(map(hide_in_id, event.ids)))
+        if isinstance(event, Span):
+            return replace(event, label=hide(event.label))
+        if isinstance(event, RunInfo):
+            jobs = [
+                replace(j, parts={i: hide_in_id(p) for i, p in j.parts.items()}) for j in event.jobs
+            ]
+            args, paths = tuple(map(hide, event.pytest_args)), tuple(map(hide_in_id, event.paths))
+            return replace(event, jobs=tuple(jobs), pytest_args=args, paths=paths)
+        return event
+
+    def close(self) -> None:
+        os.close(self._writing)
+        with suppress(OSError):
+            self._file.close()
+
+
+def read_journal(path: Path) -> list[Event]:
+    *lines, _unfinished = read_limited(path).split(b"\n")
+    events: list[Event] = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            [(kind, fields)] = json.loads(line).items()
+            if number == 1:
+                check_format(fields, path, FORMAT)
+            events.append(msgspec.convert(fields, _KINDS[kind], str_keys=True))
+        except (ValueError, KeyError, AttributeError, msgspec.ValidationError) as error:
+            raise UserError(f"{path}:{number}: damaged ({error}); run this job again") from None
+    if not events or not isinstance(events[0], RunInfo):
+        raise UserError(f"{path}: the run ended before it recorded anything; run it again")
+    return events

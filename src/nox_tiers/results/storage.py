@@ -1,0 +1,64 @@
+"""Reading and writing our JSON files."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.units import GIB, show_size
+
+T = TypeVar("T")
+
+MOST_BYTES = GIB
+
+
+def read_limited(path: Path) -> bytes:
+    try:
+        if (size := path.stat().st_size) > MOST_BYTES:
+            raise UserError(
+                f"{path} is {show_size(size)}, over the limit of {show_size(MOST_BYTES)}"
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def read_json(path: Path, kind: type[T], *, newest: int, remedy: str) -> T:
+    """`newest` is the highest format number that this release knows."""
+    try:
+        raw = json.loads(read_limited(path))
+        check_format(raw, path, newest)
+        return msgspec.convert(raw, kind, str_keys=True)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: damaged JSON ({error.msg}); {remedy}") from None
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise UserError(f"{path}: damaged ({error}); {remedy}") from None
+
+
+def check_format(raw: object, path: Path, newest: int) -> None:
+    number = raw.get("format") if isinstance(raw, dict) else None
+    if not isinstance(number, int):
+        raise ValueError('it has no "format" number')
+    if number > newest:
+        raise UserError(f"{path} has format {number}, from a later release; upgrade nox-tiers")
+
+
+def to_json(value: object, *, indent: int | None = None, sort_keys: bool = False) -> str:
+    # The standard library's encoder, because test output may hold lone surrogates.
+    return json.dumps(msgspec.to_builtins(value), indent=indent, sort_keys=sort_keys)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

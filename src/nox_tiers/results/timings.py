@@ -1,0 +1,111 @@
+"""Learning timings from results, and keeping them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from math import isfinite
+from pathlib import Path
+from statistics import median
+
+from filelock import FileLock
+
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.project import COMMITTED_TIMINGS, STATE_FOLDER
+from nox_tiers.records.result import Result
+from nox_tiers.records.timings import FileTimings, HardwareTimings, Timings
+from nox_tiers.results.storage import read_json, to_json, write_whole
+
+LEARNED_TIMINGS = f"{STATE_FOLDER}/timings.json"
+
+
+def read_committed(root: Path) -> Timings:
+    remedy = "restore it, or delete it and run `nox -s timings -- --update`"
+    return _read(root / COMMITTED_TIMINGS, remedy)
+
+
+def read_learned(root: Path) -> Timings:
+    return _read(root / LEARNED_TIMINGS, "the next run learns the timings again")
+
+
+def or_none(read: Callable[[Path], Timings], root: Path, tell: Callable[[str], None]) -> Timings:
+    """For uses where wrong timings cost only speed."""
+    try:
+        return read(root)
+    except UserError as error:
+        tell(f"going on without these timings: {error}")
+        return Timings()
+
+
+def _read(path: Path, remedy: str) -> Timings:
+    if not path.exists():
+        return Timings()
+    timings = read_json(path, Timings, newest=Timings().format, remedy=remedy)
+    for group in timings.hardware.values():
+        times = [*group.starts.values()]
+        for file in group.files.values():
+            times += [file.setup, *file.tests.values()]
+        if bad := [time for time in times if not (isfinite(time) and 0 <= time < 1e9)]:
+            raise UserError(f"{path}: damaged ({bad[0]} is not a number of seconds); {remedy}")
+    return timings
+
+
+def timings_in(result: Result) -> Timings:
+    """Only passes count: a failure says nothing of how long the test takes."""
+    timings = Timings()
+    setups: dict[tuple[str, str, str | None], float] = defaultdict(float)
+    starts: dict[tuple[str, str], dict[str | None, float]] = {}
+    for span in (span for run in result.runs for span in run.spans if span.activity == "start"):
+        if span.hardware and span.suite:
+            starts.setdefault((span.hardware, span.suite), {})[span.worker] = span.end - span.start
+    for row in result.tests:
+        if row.outcome not in ("passed", "xfailed", "skipped") or not row.attempts:
+            continue
+        name, _, rest = row.id.partition("::")
+        files = timings.hardware.setdefault(row.hardware, HardwareTimings()).files
+        file = files.setdefault(name, FileTimings())
+        own = row.seconds - row.fixture_seconds - row.session_seconds
+        file.tests[rest] = round(max(0.0, own), 3)
+        setups[row.hardware, name, row.worker] += row.fixture_seconds
+        file.setup = round(max(file.setup, setups[row.hardware, name, row.worker]), 3)
+        if row.worker in (workers := starts.get((row.hardware, row.suite), {})):
+            workers[row.worker] += row.session_seconds
+    for (hardware, suite), workers in starts.items():
+        if hardware in timings.hardware:
+            timings.hardware[hardware].starts[suite] = round(median(workers.values()), 3)
+    return timings
+
+
+def absorb(old: Timings, new: Timings, *, weight: float = 1.0) -> None:
+    """Move the times in `old` this share of the way to those in `new`."""
+
+    def blend(times: dict[str, float], fresh: dict[str, float]) -> None:
+        for name, time in fresh.items():
+            times[name] = round(weight * time + (1 - weight) * times.get(name, time), 3)
+
+    for hardware, group in new.hardware.items():
+        known = old.hardware.setdefault(hardware, HardwareTimings())
+        blend(known.starts, group.starts)
+        for name, fresh in group.files.items():
+            file = known.files.setdefault(name, FileTimings(fresh.setup))
+            # A few tests of a file may not have needed its dearest fixture.
+            if 2 * len(fresh.tests) > len(file.tests) or fresh.setup > file.setup:
+                file.setup = round(weight * fresh.setup + (1 - weight) * file.setup, 3)
+            blend(file.tests, fresh.tests)
+
+
+def learn(root: Path, result: Result) -> None:
+    path = root / LEARNED_TIMINGS
+    with suppress(OSError), FileLock(path.with_suffix(".lock"), timeout=2):
+        try:
+            timings = read_learned(root)
+        except UserError:
+            path.replace(path.with_suffix(".unreadable"))
+            timings = Timings()
+        absorb(timings, timings_in(result), weight=0.6)
+        write_whole(path, to_json(timings))
+
+
+def write_committed(root: Path, timings: Timings) -> None:
+    write_whole(root / COMMITTED_TIMINGS, to_json(timings, indent=1, sort_keys=True) + "\n")

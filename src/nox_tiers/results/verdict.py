@@ -1,0 +1,138 @@
+"""Rules 7 and 12: from what was selected and what was recorded to one result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from nox_tiers.records.errors import RETRY_ELSEWHERE
+from nox_tiers.records.result import (
+    FAILING,
+    FORMAT,
+    PASSING,
+    Ended,
+    Event,
+    Fault,
+    Note,
+    Result,
+    Row,
+    RowKey,
+    Run,
+    RunInfo,
+    Selected,
+    Span,
+    Status,
+    SuiteTime,
+    TierTime,
+)
+from nox_tiers.records.units import count_of, show_duration
+from nox_tiers.results import clocks
+
+_NEVER_RAN = "the run ended before this had an outcome"
+
+
+def judge_events(events: Sequence[Event]) -> Result:
+    info = events[0]
+    assert isinstance(info, RunInfo)
+    selections = [event for event in events if isinstance(event, Selected)]
+    recorded = {event.key: event for event in events if isinstance(event, Row)}  # the last word
+    rows = [*_accounted(info, selections, recorded), *recorded.values()]
+    spans = [event for event in events if isinstance(event, Span)]
+    ended = next((event for event in events if isinstance(event, Ended)), None)
+    if ended is None:
+        spans += clocks.spans_of(rows)
+        ended = Ended(max((span.end for span in spans), default=0.0), interrupted=True)
+    digests = tuple(replace(selected, ids=()) for selected in selections)
+    run = Run(info, ended.seconds, ended.interrupted, digests, tuple(spans))
+    return judge(
+        [run],
+        rows,
+        [event for event in events if isinstance(event, Fault)],
+        [event.message for event in events if isinstance(event, Note)],
+        may_be_empty=info.may_be_empty or any(selected.in_other_shards for selected in selections),
+    )
+
+
+def _accounted(
+    info: RunInfo, selections: Iterable[Selected], recorded: dict[RowKey, Row]
+) -> Iterable[Row]:
+    """A row for each selected test, taken out of `recorded`, and for each uncollected part."""
+    ids = {(each.tier, each.suite, each.hardware, each.part): each.ids for each in selections}
+    for job in info.jobs:
+        for index, label in job.parts.items():
+            part = (job.tier, job.suite, job.hardware, index)
+            for test_id in ids.get(part, [label]):
+                row = recorded.pop((test_id, *part), None)
+                yield row or Row(test_id, *part, "not_run", message=_NEVER_RAN)
+
+
+def judge(
+    runs: Sequence[Run],
+    rows: Sequence[Row],
+    faults: Sequence[Fault],
+    notes: Sequence[str],
+    *,
+    may_be_empty: bool = False,
+) -> Result:
+    """Over several runs, each clock is that of the slowest."""
+    tiers = {
+        t.name: t for t in sorted((t for r in runs for t in clocks.tier_times(r)), key=_seconds)
+    }
+    every_suite = [suite for run in runs for suite in clocks.suite_times(run)]
+    suites = {(each.tier, each.name, each.hardware): each for each in every_suite}
+    suites |= {(s.tier, s.name, s.hardware): s for s in sorted(every_suite, key=_seconds)}
+    result = Result(
+        FORMAT,
+        "passed",
+        tuple(tiers.values()),
+        tuple(rows),
+        suites=tuple(suites.values()),
+        faults=tuple(dict.fromkeys(faults)),
+        notes=tuple(dict.fromkeys(notes)),
+        runs=tuple(runs),
+    )
+    status, reason = _status(result, may_be_empty)
+    return replace(result, status=status, reason=reason)
+
+
+def _seconds(time: TierTime | SuiteTime) -> float:
+    return time.seconds
+
+
+def is_over(time: TierTime | SuiteTime) -> bool:
+    return time.budget_seconds is not None and time.seconds > time.budget_seconds
+
+
+def _status(result: Result, may_be_empty: bool) -> tuple[Status, str]:
+    outcomes = Counter(row.outcome for row in result.tests)
+    if any(run.interrupted for run in result.runs):
+        return "interrupted", "the run was stopped"
+    if failing := sum(outcomes[outcome] for outcome in FAILING):
+        return "failed", f"{count_of(failing, 'test')} did not pass"
+    if result.faults:
+        return "error", result.faults[0].message.partition("\n")[0]
+    if outcomes["not_run"]:
+        return "error", f"{count_of(outcomes['not_run'], 'test')} did not run"
+    ran = {row.tier for row in result.tests if row.outcome in PASSING | {"quarantined"}}
+    for tier in (tier.name for tier in result.tiers if tier.name not in ran and not may_be_empty):
+        if any(row.tier == tier for row in result.tests):
+            return "error", f"nothing ran in {tier}: every test was skipped or unavailable"
+        return (
+            "error",
+            f"nothing was selected in {tier}; check its marks and paths, and any -k or -m",
+        )
+    strict = {t.name for run in result.runs for t in run.info.tiers if t.over_budget == "fail"}
+    times: list[tuple[str, TierTime | SuiteTime]] = [(tier.name, tier) for tier in result.tiers]
+    for tier, time in times + [(suite.tier, suite) for suite in result.suites]:
+        if tier in strict and is_over(time):
+            took, budget = show_duration(time.seconds), show_duration(time.budget_seconds or 0)
+            return "over_budget", f"{time.name} took {took}, and its budget is {budget}"
+    return "passed", ""
+
+
+def exit_status(result: Result) -> int:
+    if result.status == "passed":
+        return 0
+    retry = result.status == "error" and result.faults and all(f.retry for f in result.faults)
+    return RETRY_ELSEWHERE if retry else 1

@@ -1,0 +1,175 @@
+"""Getting a part's manifest from its controller, whatever its files do as they are imported."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from nox_tiers.planning import fit
+from nox_tiers.processes.launcher import Child, Template, describe_exit
+from nox_tiers.processes.orders import End, Exited, Spawn
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.job import Job, Part
+from nox_tiers.records.machine import Device
+from nox_tiers.records.manifest import Demand, Manifest, Reruns, Test, Verdict
+from nox_tiers.records.messages import Collect, Collected, Collecting, Done, PytestRun
+from nox_tiers.records.paths import slug
+from nox_tiers.records.project import STATE_FOLDER
+from nox_tiers.records.units import show_duration
+from nox_tiers.runner import variables
+from nox_tiers.runner.context import Context
+from nox_tiers.runner.processes import EXIT_SECONDS
+
+_LEAST_IMPORT_SECONDS = 30.0  # an engine's imports alone may outlast a short test_timeout
+_TURN_SECONDS = 10.0
+_MOST_CRASHES = 20
+
+
+def import_limit(job: Job) -> float | None:
+    timeout = job.tier.test_timeout
+    return None if timeout is None else max(timeout, _LEAST_IMPORT_SECONDS)
+
+
+def deadline_in(seconds: float | None) -> float | None:
+    return None if seconds is None else asyncio.get_running_loop().time() + seconds
+
+
+@asynccontextmanager
+async def turn_to_start(context: Context) -> AsyncIterator[None]:
+    """Only as many processes import at once as there are cores, unless one takes very long."""
+    await context.starts.acquire()
+    timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, lambda: end_turn())
+
+    def end_turn() -> None:
+        if not timer.cancelled():
+            timer.cancel()
+            context.starts.release()
+
+    try:
+        yield
+    finally:
+        end_turn()
+
+
+def name_of(job: Job, part: Part) -> str:
+    return slug(*job.key, str(part.index))
+
+
+def pytest_run(context: Context, job: Job, part: Part) -> PytestRun:
+    root, tier, name = context.project.root, job.tier, name_of(job, part)
+    args = ["-o", f"cache_dir={root / STATE_FOLDER / 'cache' / name}"]
+    if not context.request.debugging:
+        args += [f"--reruns={tier.reruns}"] if tier.reruns else []
+        args += [f"--only-rerun={pattern}" for pattern in tier.only_rerun]
+    return PytestRun(
+        root,
+        (*args, *part.args),
+        part.paths,
+        part.narrowing,
+        part.marks,
+        part.keywords,
+        name,
+        context.request.shard,
+    )
+
+
+def command_manifest(job: Job, part: Part) -> Manifest:
+    assert part.command
+    demand = None if part.command.devices is None else Demand(part.command.devices)
+    shard = sum(job.label(part).encode(errors="replace"))
+    reruns = Reruns(job.tier.reruns, job.tier.only_rerun)
+    return Manifest(
+        (Test(job.label(part), job.suite.name, demand, reruns=reruns, hashed_shard=shard),)
+    )
+
+
+@dataclass
+class Collector:
+    context: Context
+    job: Job
+    part: Part
+    template: Template
+    pool: Sequence[Device]
+    env: Mapping[str, str]
+
+    async def collect(self, workers: int) -> tuple[Manifest, Child | None]:
+        """With `workers`, the controller stays, and is returned."""
+        run = pytest_run(self.context, self.job, self.part)
+        isolated = bool(self.job.suite.isolate)
+        manifest, controller = await self._survive(Collect(run, workers, list_files=isolated))
+        if not isolated:
+            return manifest, controller
+        alone = (self._alone(Collect(run, 0, only_file=file)) for file in manifest.files)
+        files = await asyncio.gather(*alone)
+        verdicts = (each for found in (manifest, *files) for each in found.verdicts)
+        tests = tuple(test for found in files for test in found.tests)
+        return replace(manifest, tests=tests, verdicts=tuple(dict.fromkeys(verdicts))), controller
+
+    async def _alone(self, order: Collect) -> Manifest:
+        answer = await self._ask(order)
+        return Manifest(verdicts=(answer,)) if isinstance(answer, Verdict) else answer[0]
+
+    async def _survive(self, order: Collect) -> tuple[Manifest, Child | None]:
+        """Start again, without any file whose import ends the process."""
+        crashes: list[Verdict] = []
+        while isinstance(answer := await self._ask(order), Verdict):
+            crashes.append(answer)
+            if len(crashes) == _MOST_CRASHES:
+                raise UserError(
+                    f"{len(crashes)} files ended the process, such as {answer.id}: {answer.message}"
+                )
+            order = replace(order, crashed_files=frozenset(crash.id for crash in crashes))
+        manifest, controller = answer
+        return replace(manifest, verdicts=(*manifest.verdicts, *crashes)), controller
+
+    async def _ask(self, order: Collect) -> tuple[Manifest, Child | None] | Verdict:
+        context, job = self.context, self.job
+        visible = fit.most_for_one_test(job.hardware, self.pool)
+        env = {**self.env, **variables.of_job(job), **variables.seeing(context.machine, visible)}
+        spawn = Spawn(
+            env, str(context.project.root / self.part.cwd), "nox_tiers.plugin.controller:main"
+        )
+        role = "" if order.workers else "-collect"
+        role += f"-{slug(order.only_file)}" if order.only_file else ""
+        async with turn_to_start(context):
+            child = context.processes.spawn(
+                self.template, spawn, context.logs / f"{order.run.name}{role}.log"
+            )
+            child.send(order)
+            try:
+                answer = await self._follow(child)
+            except BaseException:
+                child.end(End("interrupt"))
+                raise
+        if isinstance(answer, Verdict):
+            return answer
+        if order.workers:
+            return answer, child
+        context.processes.finish_later(child, EXIT_SECONDS)
+        return answer, None
+
+    async def _follow(self, child: Child) -> Manifest | Verdict:
+        limit = import_limit(self.job)
+        file, status, hung = None, None, False
+        while not isinstance(message := await child.receive(deadline_in(limit)), Exited):
+            if isinstance(message, Collected):
+                return message.manifest
+            if isinstance(message, Collecting):
+                file = message.file
+                child.mark_output()
+            elif isinstance(message, Done):
+                status, limit = message.status, EXIT_SECONDS
+            elif message is None:
+                hung = status is None
+                child.end(End("dump_stacks"))
+        how = describe_exit(message if status is None else Exited(status))
+        how = f"took more than {show_duration(limit or 0)}" if hung else how
+        output = child.last_output()
+        child.close_captures()
+        if file is None or status in (3, 4):  # pytest's own failure, and a usage error
+            raise UserError(f"pytest {how} before it had collected any test:\n{output}")
+        return Verdict(
+            file, "timed_out" if hung else "crashed", f"Importing it, pytest {how}.\n{output}"
+        )

@@ -1,0 +1,57 @@
+"""What all parts of one run share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nox_tiers.planning.estimates import Estimates
+from nox_tiers.records.job import Job, Request
+from nox_tiers.records.machine import Machine
+from nox_tiers.records.project import EnvironmentSpec, Project
+from nox_tiers.records.result import Row, RowKey
+from nox_tiers.runner.downloads import Downloads
+from nox_tiers.runner.environments import Environments, Python
+from nox_tiers.runner.host import Host
+from nox_tiers.runner.processes import Processes
+from nox_tiers.runner.recorder import Recorder
+from nox_tiers.runner.scheduler import Scheduler
+
+
+@dataclass
+class Context:
+    project: Project
+    request: Request
+    machine: Machine
+    out: Path
+    recorder: Recorder
+    processes: Processes
+    environments: Environments
+    downloads: Downloads
+    host: Host
+    scheduler: Scheduler
+    estimates: Callable[[str], Estimates]  # by hardware group
+    shard_estimates: Callable[[str], Estimates]  # from committed timings only
+    carried: Mapping[RowKey, Row]  # passes of the run that is resumed
+    tier_jobs: Callable[[str], Mapping[str, Sequence[Job]]]  # all of a tier's, by suite
+    needed_environments: Sequence[EnvironmentSpec]  # by jobs that can run here, or free to have
+    stop: Callable[[str], None]  # let running tests end, and start no more
+    starts: asyncio.Semaphore = field(init=False)  # processes that are importing
+    controllers: asyncio.Semaphore = field(init=False)
+
+    def __post_init__(self) -> None:
+        cores = len(self.machine.cores)
+        self.starts = asyncio.Semaphore(max(2, cores))
+        self.controllers = asyncio.Semaphore(max(16, 2 * len(self.machine.gpus), cores))
+
+    @property
+    def logs(self) -> Path:
+        return self.out / "logs"
+
+    async def python_for(self, job: Job) -> Python:
+        if not self.environments.needs_building(job.environment):
+            return await self.environments.get(job.environment)
+        with self.recorder.span("install", job.environment.name):
+            return await self.environments.get(job.environment)

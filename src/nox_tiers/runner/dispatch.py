@@ -1,0 +1,243 @@
+"""Getting one part's admitted tests run: their models, batches, workers and second tries."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nox_tiers.devices.ledger import Held
+from nox_tiers.planning import batches, fit
+from nox_tiers.planning.model_choice import ModelLimits, choose_model
+from nox_tiers.planning.routing import Admitted, Claim
+from nox_tiers.planning.state import Chunk, Lane, Seat
+from nox_tiers.processes.launcher import Child, Template
+from nox_tiers.processes.orders import End
+from nox_tiers.records.errors import MachineFault, UserError
+from nox_tiers.records.job import Part, Placement
+from nox_tiers.records.machine import Device
+from nox_tiers.records.messages import Fetched, ModelReply, Summary, Task
+from nox_tiers.records.model import LocalModel, ModelRequest
+from nox_tiers.records.result import FAILING, Fault, Outcome, Row
+from nox_tiers.records.units import show_size
+from nox_tiers.runner import variables
+from nox_tiers.runner.collector import pytest_run
+from nox_tiers.runner.command import CommandRun
+from nox_tiers.runner.context import Context
+from nox_tiers.runner.environments import Python
+from nox_tiers.runner.occupant import Occupant
+from nox_tiers.runner.tally import Tally
+from nox_tiers.runner.worker import PytestWorker
+
+_FILES_THAT_CANNOT_START = 3  # in a row, before the whole part is given up
+
+
+class Dispatch:
+    python: Python
+    env: dict[str, str]  # the template's, and a command's
+
+    def __init__(self, context: Context, placement: Placement, part: Part) -> None:
+        self.context, self.placement, self.job, self.part = context, placement, placement.job, part
+        self.tally = Tally(context, self.job, part)
+        self.run = pytest_run(context, self.job, part)
+        self.template: Template | None = None
+        self.controller: Child | None = None
+        self.process_env: dict[str, str] = {}  # set after the fork
+        self.echoes = False
+        self.stopped: str | None = None
+        self._estimates = context.estimates(self.job.hardware.name)
+        self._lanes: dict[Claim, Lane] = {}
+        self._one_claim: Claim | None = None
+        self._workers: set[Occupant] = set()
+        self._models: dict[str, LocalModel] = {}
+        self._hub_faults: set[str] = set()
+        self._alone: set[str] = set()  # files that ran out of memory beside others
+        self._false_starts: Counter[str] = Counter()
+        self._lost_files = 0
+        self._idle = asyncio.Event()
+
+    async def run_tests(self, tests: Sequence[Admitted]) -> None:
+        """Returns once each has a row, or the part is stopped, and no worker is left."""
+        if self.context.request.serial and tests:
+            self._one_claim = batches.one_claim_for([test.claim for test in tests])
+        command = self.part.command
+        ahead = (*self.job.suite.models, *(command.models if command else ()))
+        by_models: dict[frozenset[str], list[Admitted]] = {}
+        for group in [tests] if self._one_claim else batches.gather(tests).values():
+            needed = frozenset(ahead).union(*(test.models for test in group))
+            by_models.setdefault(needed, []).extend(group)
+        self._submit(by_models.pop(frozenset(), []))
+        for models, waiting in by_models.items():
+            self.context.processes.task(self._submit_with(models, ahead, waiting))
+        self._check_idle()
+        await self._idle.wait()
+
+    async def _submit_with(
+        self, models: Iterable[str], ahead: Sequence[str], tests: list[Admitted]
+    ) -> None:
+        names = sorted(models)
+        fetched = await asyncio.gather(*map(self._fetch, names))
+        failed = {name: each for name, each in zip(names, fetched, strict=True) if not each.path}
+        if self.stopped:
+            return
+        for test in tests if failed else ():
+            if lacking := next((failed[n] for n in (*test.models, *ahead) if n in failed), None):
+                self.tally.settle(
+                    test.test.id, "not_run" if lacking.retry else "error", lacking.problem
+                )
+        self._submit([test for test in tests if test.test.id in self.tally.open])
+        self._check_idle()
+
+    async def _fetch(self, name: str) -> Fetched:
+        fetched = await self.context.downloads.get(name, self.python, self.env)
+        if fetched.path:
+            self._models[name] = LocalModel(
+                name, fetched.path, self.context.project.models[name].max_len
+            )
+        elif fetched.retry and not self.stopped:
+            self._hub_faults.add(fetched.problem.partition("\n")[0])
+            self.context.recorder.fault(Fault(fetched.problem, retry=True))
+        return fetched
+
+    async def model_for(self, request: ModelRequest, devices: int) -> ModelReply:
+        try:
+            model = choose_model(
+                request, self.context.project.models, ModelLimits.of(self.job, devices)
+            )
+        except UserError as error:
+            return ModelReply(None, str(error))
+        fetched = await self._fetch(model.id)
+        return ModelReply(self._models.get(model.id), fetched.problem)
+
+    def _submit(self, tests: Sequence[Admitted], *, first: bool = False) -> None:
+        if tests and not self.stopped:
+            serial = self.context.request.serial
+            made = batches.make_batches(
+                tests, self.job.suite, self._estimates, self._lane, serial=serial
+            )
+            self.context.scheduler.submit(made[::-1] if first else made, first=first)
+
+    def requeue(self, tests: Iterable[Admitted]) -> None:
+        left = [test for test in tests if test.test.id in self.tally.open]
+        self._submit([self._unshared(test) for test in left], first=True)
+
+    def _unshared(self, test: Admitted) -> Admitted:
+        alone = test.test.file in self._alone
+        return test._replace(claim=test.claim._replace(shared=False)) if alone else test
+
+    def _lane(self, claim: Claim) -> Lane:
+        claim = self._one_claim or claim
+        if claim not in self._lanes:
+            start = 0.0 if self.part.command else self._estimates.start(self.job.suite.name)
+            self._lanes[claim] = batches.lane_for(
+                self,
+                claim,
+                self.placement,
+                self.context.machine,
+                start,
+                serial=bool(self._one_claim),
+            )
+        return self._lanes[claim]
+
+    def claim_of(self, lane: Lane) -> Claim:
+        return next(claim for claim, each in self._lanes.items() if each is lane)
+
+    def start_worker(self, seat: Seat, lease: Held) -> Occupant:
+        worker = (CommandRun if self.part.command else PytestWorker)(self, seat, lease)
+        self._workers.add(worker)
+        self.context.processes.task(worker.run())
+        return worker
+
+    def worker_gone(self, worker: Occupant) -> None:
+        self._workers.discard(worker)
+        self._check_idle()
+
+    def _check_idle(self) -> None:
+        if not self._workers and (self.stopped or not self.tally.open):
+            self._idle.set()
+
+    def task(self, test: Admitted, devices: Sequence[Device]) -> Task:
+        collected_with = fit.most_for_one_test(self.job.hardware, self.placement.pool)
+        sees_fewer = collected_with[0].vendor != "cpu" and len(devices) < len(collected_with)
+        made = self.tally.attempts[test.test.id]
+        return Task(
+            test.test.id,
+            test.test.file,
+            tuple(self._models[name] for name in test.models),
+            must_not_skip=sees_fewer and not test.test.skipped,
+            reruns_left=max(0, test.test.reruns.times - made) if made else None,
+            env=tuple(variables.of_claim(test.claim, devices).items()) if self._one_claim else (),
+        )
+
+    def wants_another_try(self, test: Admitted, row: Row, trouble: str | None) -> bool:
+        """Otherwise the row is recorded."""
+        self._lost_files = 0
+        if row.outcome in FAILING:
+            if any(problem in row.message for problem in self._hub_faults):
+                row = replace(row, outcome="not_run")
+            elif not self.stopped and self._tries_again(test, row, trouble):
+                self.tally.try_again(row)
+                return True
+        self.tally.record(row)
+        return False
+
+    def _tries_again(self, test: Admitted, row: Row, trouble: str | None) -> bool:
+        if trouble == "out_of_memory" and test.claim.shared and not self._one_claim:
+            self._alone.add(test.test.file)
+            self.context.recorder.note(
+                f"{row.id} ran out of memory on a shared device, and was tried again alone: its "
+                f"claim of {show_size(test.claim.memory)} is too small; raise its memory="
+            )
+            return True
+        return trouble == "poisoned" and self.tally.may_rerun(test.test, row, row.message)
+
+    def could_not_begin(self, tests: Sequence[Admitted], outcome: Outcome, message: str) -> None:
+        """A worker died before its chunk's first test. Once may be chance."""
+        if not tests:
+            return
+        self._false_starts[tests[0].test.id] += 1
+        if outcome == "crashed" and self._false_starts[tests[0].test.id] == 1:
+            self.context.recorder.note(
+                f"{tests[0].test.file} got a second worker. {message.splitlines()[0]}"
+            )
+            return
+        for test in tests:
+            self.tally.record(self.tally.row(test.test.id, outcome, message))
+        self._lost_files += 1
+        if self._lost_files >= _FILES_THAT_CANNOT_START:
+            self.stop("its workers cannot start")
+
+    def refuse(self, message: str) -> None:
+        """Every test that is left is an error, for the same reason."""
+        self.stop(message, outcome="error")
+
+    def give_up(self, chunks: Iterable[Chunk], fault: MachineFault) -> None:
+        self.context.recorder.fault(Fault(str(fault), retry=True))
+        for chunk in chunks:
+            for test in chunk.batch.tests[chunk.start : chunk.stop]:
+                self.tally.settle(test.test.id, "not_run", str(fault))
+        self._check_idle()
+
+    def stop(self, reason: str, *, outcome: Outcome = "not_run") -> None:
+        """Let running tests end, and start no more."""
+        if not self.stopped:
+            self.stopped, self.tally.unfinished = reason, outcome
+        self.context.scheduler.withdraw(self)
+        for worker in self._workers:
+            worker.retire()
+        self._check_idle()
+
+    def end(self, reason: str, order: End, *, timed_out: str | None = None) -> None:
+        """End running tests too."""
+        self.stop(reason)
+        for worker in self._workers:
+            worker.end(order, timed_out=timed_out)
+
+    def show_summary(self, log: Path, summary: Summary) -> None:
+        with log.open("rb") as file:
+            file.seek(summary.start)
+            text = file.read(min(summary.end - summary.start, 1 << 20)).decode(errors="replace")
+        if text.strip():
+            self.context.recorder.sections.append((self.job.key, text.strip("\n")))

@@ -1,0 +1,25 @@
+"""Runs in a test environment, where a recipe finds its libraries: gets one model ready."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nox_tiers.declare.loading import load_project
+from nox_tiers.models import store
+from nox_tiers.processes.link import Link
+from nox_tiers.records.errors import MachineFault, UserError
+from nox_tiers.records.messages import Fetch, Fetched
+
+
+def main(link: Link, _files: Sequence[int]) -> int:
+    packet = link.receive()
+    if packet is None:
+        return 1
+    order = packet.message
+    assert isinstance(order, Fetch)
+    try:
+        model = load_project(order.root).models[order.model]
+        link.send(Fetched(store.ensure(model, link.send)))
+    except (UserError, MachineFault) as error:
+        link.send(Fetched(None, str(error), retry=isinstance(error, MachineFault)))
+    return 0

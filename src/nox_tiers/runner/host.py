@@ -1,0 +1,132 @@
+"""This run's dealings with the host: its leases, its place in the queue, and real memory."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from nox_tiers.devices.inventory import memory_in_use
+from nox_tiers.devices.ledger import Entry, Held, Ledger, describe_holder
+from nox_tiers.planning.state import Lane, Others, Seat, Wait
+from nox_tiers.records.machine import Machine, MemoryUse
+from nox_tiers.records.units import GIB, show_size
+from nox_tiers.records.wording import listing
+
+# Memory that may be in use on a "free" device: a desktop, and contexts made by collection.
+_SLACK_BYTES, _SLACK_SHARE, _CONTEXT_BYTES = 1.5 * GIB, 0.05, 0.6 * GIB
+
+
+class Host:
+    def __init__(self, machine: Machine, what: str) -> None:
+        self.run_id = uuid.uuid4().hex
+        self._machine = machine
+        self._index = {device.uuid: at for at, device in enumerate(machine.devices)}
+        self._holder = describe_holder(what)
+        self._ledger = Ledger(os.environ)
+        self._leases: set[str] = set()
+        self._ticket: Held | None = None
+        self._entries: Mapping[str, Entry] = {}
+        self._ahead: list[Entry] = []
+        self._use: dict[int, MemoryUse] = {}
+        self._outside: dict[int, int] = {}  # memory in use that no lease explains
+        self._baseline: dict[int, int] = {}  # what was in use when a device last had no lease
+        self.controllers = 0
+
+    @contextmanager
+    def locked(self, seats: Iterable[Seat]) -> Iterator[Others]:
+        """Nobody else takes a lease until this block ends."""
+        with self._ledger.locked() as self._entries:
+            turn = self._ticket.entry.turn if self._ticket else None
+            self._ahead = [
+                entry
+                for name, entry in self._entries.items()
+                if name not in self._leases
+                and (entry.turn is None or turn is None or entry.turn < turn)
+            ]
+            held: Counter[int] = Counter()
+            wanted: Counter[int] = Counter()
+            for entry in self._ahead:
+                for device, size in entry.memory.items():
+                    if device in self._index:
+                        (held if entry.turn is None else wanted)[self._index[device]] += size
+            self._measure(held, seats)
+            held.update(self._outside)
+            exclusive = any(entry.exclusive for entry in self._ahead)
+            yield Others(held, wanted, bool(self._ahead), exclusive)
+
+    def _measure(self, held: Counter[int], seats: Iterable[Seat]) -> None:
+        """A ledger alone is not enough: memory is freed late, and not everyone keeps a ledger."""
+        self._use = {self._index[uuid]: use for uuid, use in memory_in_use(self._machine).items()}
+        self._outside = {}
+        claimed = held.copy()
+        for seat in seats if self._use else ():
+            claimed.update(self._claims(seat.lane, seat.devices))
+        for at, use in self._use.items():
+            if not claimed[at]:
+                self._baseline[at] = use.used
+            outside = max(use.used - claimed[at], min(self._baseline.get(at, 0), use.used))
+            slack = max(_SLACK_BYTES, _SLACK_SHARE * self._machine.devices[at].memory)
+            if outside > slack + _CONTEXT_BYTES * self.controllers:
+                self._outside[at] = outside
+
+    def _claims(self, lane: Lane, devices: Sequence[int]) -> dict[int, int]:
+        return {at: lane.memory or self._machine.devices[at].memory for at in devices}
+
+    def _entry(self, lane: Lane, devices: Sequence[int], turn: int | None = None) -> Entry:
+        memory = {
+            self._machine.devices[at].uuid: size for at, size in self._claims(lane, devices).items()
+        }
+        return Entry(self.run_id, self._holder, time.time(), memory, lane.exclusive, turn=turn)
+
+    def grant(self, lane: Lane, devices: Sequence[int]) -> Held:
+        lease = self._ledger.add(self._ledger.with_ports(self._entry(lane, devices)))
+        self._leases.add(lease.path.name)
+        return lease
+
+    def release(self, lease: Held) -> None:
+        self._leases.discard(lease.path.name)
+        lease.release()
+
+    def queue_for(self, wait: Wait | None, *, served: bool) -> None:
+        """Keep our turn while we wait for the same thing. Once `served`, go to the back."""
+        old = self._ticket
+        if wait is not None:
+            last = max((entry.turn or 0 for entry in self._entries.values()), default=0)
+            turn = old.entry.turn if old and not served else last + 1
+            entry = self._entry(wait.lane, wait.devices, turn)
+            if old and replace(old.entry, since=entry.since) == entry:
+                return
+            self._ticket = self._ledger.add(entry)
+        else:
+            self._ticket = None
+        if old:
+            old.release()
+
+    def runs_in_the_way(self, wait: Wait) -> list[str]:
+        wanted = {self._machine.devices[at].uuid for at in wait.devices}
+        return sorted(
+            {
+                entry.holder
+                for entry in self._ahead
+                if entry.exclusive or wait.lane.exclusive or not wanted.isdisjoint(entry.memory)
+            }
+        )
+
+    def memory_in_the_way(self, wait: Wait) -> list[str]:
+        """Only on devices where no run is at work, which might yet give it back."""
+        leased = {uuid for e in self._entries.values() if e.turn is None for uuid in e.memory}
+        devices = self._machine.devices
+        return [
+            f"device {devices[at].label} has {show_size(self._outside[at])} in use, held by "
+            + (listing(self._use[at].holders) or "a process that this machine does not show")
+            for at in wait.devices
+            if at in self._outside and devices[at].uuid not in leased
+        ]
+
+    def close(self) -> None:
+        self.queue_for(None, served=False)

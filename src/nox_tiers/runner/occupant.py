@@ -1,0 +1,148 @@
+"""What a pytest worker and a command share: a seat, its lease, and the process that fills it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from nox_tiers.devices.ledger import Held
+from nox_tiers.planning.routing import Admitted, Claim
+from nox_tiers.planning.state import Seat
+from nox_tiers.processes.launcher import Child
+from nox_tiers.processes.orders import End, Exited, Leftover
+from nox_tiers.records.result import Activity, Fault, Outcome, Row
+from nox_tiers.records.wording import listing
+from nox_tiers.reports.board import Doing
+from nox_tiers.runner import variables
+
+if TYPE_CHECKING:
+    from nox_tiers.runner.dispatch import Dispatch
+
+_ECHO_SECONDS = 0.05
+
+
+class Occupant:
+    def __init__(self, part: Dispatch, seat: Seat, lease: Held) -> None:
+        self.part, self.seat, self.lease = part, seat, lease
+        self.context, self.tally = part.context, part.tally
+        self.name = f"gw{seat.id}"
+        self.devices = [self.context.machine.devices[at] for at in seat.devices]
+        self.labels = tuple(device.label for device in self.devices)
+        self.log = self.context.logs / f"{self.name}.log"
+        self.child: Child | None = None
+        self.timed_out: str | None = None  # what limit it passed
+        self.interrupted = False
+        self._span = ExitStack()
+
+    async def work(self) -> None:
+        raise NotImplementedError
+
+    async def run(self) -> None:
+        echo = self.context.processes.task(self._echo()) if self.part.echoes else None
+        try:
+            await self.work()
+            if self.child:
+                await asyncio.shield(self.child.released)
+        finally:
+            if echo:
+                echo.cancel()
+            if self.child:
+                self.child.close_captures()
+            self.doing(None)
+            self.context.scheduler.vacate(self.seat, self.lease)
+            self.part.worker_gone(self)
+
+    def take_chunk(self) -> None:
+        """Only a worker that is reused is given another."""
+
+    def chunk_was_cut(self) -> None:
+        """Only a chunk of several tests is cut."""
+
+    def update_estimate(self, now: float) -> None:
+        self.seat.free_at = max(self.seat.free_at, now)
+
+    def retire(self) -> None:
+        """End once the running test has."""
+
+    def end(self, order: End, *, timed_out: str | None = None) -> None:
+        """End now."""
+        if not self.timed_out and not self.interrupted:
+            self.timed_out, self.interrupted = timed_out, timed_out is None
+        self.seat.leaving = True
+        if self.child:
+            self.child.end(order)
+
+    def variables(self, claim: Claim) -> dict[str, str]:
+        assert self.lease.entry.port
+        machine, declared = self.context.machine, self.part.part.env
+        own = variables.of_worker(machine, self.devices, claim, self.lease.entry.port, declared)
+        return variables.of_job(self.part.job) | own
+
+    def doing(self, activity: Activity | None, label: str = "") -> None:
+        """End the span of what it was doing, and begin the next."""
+        self._span.close()
+        self.context.recorder.board.workers.pop(self.name, None)
+        if activity:
+            span = self.context.recorder.span(
+                activity, label, self.part.job.key, self.name, self.labels
+            )
+            self._span.enter_context(span)
+            self.show(label if activity == "run" else f"{activity}: {label}")
+
+    def show(self, what: str) -> None:
+        recorder = self.context.recorder
+        recorder.board.workers[self.name] = Doing(
+            recorder.secrets.hide_in_id(what), self.labels, time.monotonic()
+        )
+
+    def row(
+        self, test: Admitted, outcome: Outcome, message: str, start: float, **fields: Any
+    ) -> Row:
+        fields.setdefault("attempts", 1)
+        fields.setdefault("seconds", round(self.context.recorder.now() - start, 4))
+        return Row(
+            test.test.id,
+            *self.tally.key,
+            outcome,
+            devices=self.labels,
+            message=message,
+            start=start,
+            worker=self.name,
+            models=test.models,
+            **fields,
+        )
+
+    def report_leftovers(self, culprit: str, leftovers: Sequence[Leftover]) -> None:
+        if leftovers and not self.interrupted:
+            commands = listing((f"`{each.command}`" for each in leftovers), most=3)
+            left = "a process" if len(leftovers) == 1 else f"{len(leftovers)} processes"
+            self.context.recorder.note(f"{culprit} left {left} running, now ended: {commands}")
+
+    def report_stuck(self, exited: Exited) -> None:
+        if exited.stuck:
+            where = f"{self.name}, on {listing(self.labels) or 'no device'},"
+            cause = f"{where} has a process that survives SIGKILL; reset the device or the host"
+            self.context.recorder.fault(Fault(cause, retry=True))
+            self.context.stop("a device is stuck")
+
+    async def _echo(self) -> None:
+        """Under -s, show the log as it grows: whole lines only, while others are writing too."""
+        recorder = self.context.recorder
+        self.log.touch()
+        with self.log.open(encoding="utf-8", errors="replace", newline="") as log:
+            held = ""
+            try:
+                while True:
+                    await asyncio.sleep(_ECHO_SECONDS)
+                    text = held + log.read()
+                    alone = len(self.context.scheduler.state.seats) == 1
+                    cut = len(text) if alone else text.rfind("\n") + 1
+                    text, held = text[:cut], text[cut:]
+                    if text:
+                        recorder.view.output(recorder.secrets.hide(text))
+            finally:
+                if text := held + log.read():
+                    recorder.view.output(recorder.secrets.hide(text))

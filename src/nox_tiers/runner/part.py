@@ -1,0 +1,182 @@
+"""One part from start to end: collect, pick its own tests, run them, and see its controller out."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from nox_tiers.planning.routing import Admitted, Routing
+from nox_tiers.planning.shards import assign_shards
+from nox_tiers.processes.launcher import Child, describe_exit
+from nox_tiers.processes.orders import End, Exited
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.job import JobKey, Part, Placement
+from nox_tiers.records.manifest import Manifest, Verdict
+from nox_tiers.records.messages import Done, Finish, Summary
+from nox_tiers.runner.collector import Collector, command_manifest, deadline_in
+from nox_tiers.runner.context import Context
+from nox_tiers.runner.dispatch import Dispatch
+from nox_tiers.runner.processes import EXIT_SECONDS
+
+_REPORTING_SECONDS = 600.0  # for a controller's plugins to write their reports
+
+
+class PartRun(Dispatch):
+    def __init__(
+        self,
+        context: Context,
+        placement: Placement,
+        part: Part,
+        turn: int,
+        on_behalf_of: JobKey | None = None,
+    ) -> None:
+        super().__init__(context, placement, part)
+        self.turn = turn  # its place among the run's parts
+        self._charged_to = on_behalf_of or placement.job.key
+        self.routing = Routing()
+        self.selected: list[str] = []  # in all shards
+        self._collection: asyncio.Task[Manifest] | None = None
+        self._resources = ExitStack()
+        self._watcher: asyncio.Task[None] | None = None
+        self._finishing = self._ran_tests = False
+
+    async def manifest(self) -> Manifest:
+        """Collected once, for whoever asks first: the part itself, or one that it is a rival of."""
+        if self._collection is None:
+            self._collection = self.context.processes.task(self._collect())
+        return await asyncio.shield(self._collection)
+
+    async def _collect(self) -> Manifest:
+        context, job, part = self.context, self.job, self.part
+        self.python = await context.python_for(job)
+        self.env = self.python.variables(part.env)
+        if part.command:
+            return command_manifest(job, part)
+        if not (cwd := context.project.root / part.cwd).is_dir():
+            raise UserError(f"its cwd, {cwd}, does not exist; create it, or correct cwd=")
+        self.template = self._resources.enter_context(
+            context.processes.template(
+                self.python.executable, self.env, cwd, job.environment.preload
+            )
+        )
+        self.process_env = {
+            "COVERAGE_FILE": str(context.out / "coverage" / self.run.name / ".coverage")
+        }
+        request = context.request
+        hosts = not (request.serial or request.collect_only or self.placement.unavailable)
+        collector = Collector(
+            context, job, part, self.template, self.placement.pool, self.process_env
+        )
+        with context.recorder.span("collect", job.label(part), self._charged_to):
+            manifest, self.controller = await collector.collect(
+                len(self.placement.pool) if hosts else 0
+            )
+        if self.controller:
+            context.host.controllers += 1
+            self._watcher = context.processes.task(self._watch(self.controller))
+        self.process_env = {**manifest.env, **self.process_env}
+        self.echoes = manifest.uncaptured and not request.debugging
+        self.tally.maxfail = manifest.maxfail
+        return manifest
+
+    def admit(self, manifest: Manifest, routing: Routing) -> list[Admitted]:
+        """Account for this shard's tests. Returns those that are to run."""
+        self.routing = routing = self._in_this_shard(manifest, routing)
+        for note in routing.notes:
+            self.context.recorder.note(note)
+        for verdict in routing.verdicts:
+            self.tally.settle(*self._as_here(verdict))
+        if routing.undeclared_model:
+            self.context.stop("a test names a model that is not declared")
+        carried = self.context.carried
+        rerun = [
+            each.test for each in routing.admitted if (each.test.id, *self.tally.key) not in carried
+        ]
+        bonds = {test.bond for test in rerun if test.bond}
+        for each in routing.admitted if carried else ():
+            if (
+                row := carried.get((each.test.id, *self.tally.key))
+            ) and each.test.bond not in bonds:
+                self.tally.carry(row)
+        return [each for each in routing.admitted if each.test.id in self.tally.open]
+
+    def _as_here(self, verdict: Verdict) -> Verdict:
+        """A module that needs the absent hardware even to be imported is not broken."""
+        reason = self.placement.unavailable
+        return Verdict(verdict.id, "unavailable", reason) if reason else verdict
+
+    def _in_this_shard(self, manifest: Manifest, routing: Routing) -> Routing:
+        ids = [
+            *(each.test.id for each in routing.admitted),
+            *(each.id for each in routing.verdicts),
+        ]
+        shard = self.context.request.shard
+        self.selected = ids
+        if shard.total == 1:
+            self.tally.expect(ids)
+            return routing
+        estimates = self.context.shard_estimates(self.job.hardware.name)
+        homes = assign_shards(
+            self.job, manifest.tests, routing.demands, estimates, shard.total, self.turn
+        )
+        for verdict in routing.verdicts:
+            # A file that fails to import may do so on one machine only, so each shard says so.
+            if verdict.id not in homes and verdict.outcome == "skipped":
+                homes[verdict.id] = self.turn % shard.total
+        own = {test for test in ids if homes.get(test, shard.id) == shard.id}
+        admitted = [each for each in routing.admitted if each.test.id in own]
+        digest = hashlib.sha256(ascii(sorted(homes.items())).encode()).hexdigest()[:16]
+        elsewhere = sum(not e.test.skipped and e.test.id not in own for e in routing.admitted)
+        self.tally.expect([test for test in ids if test in own], digest, elsewhere)
+        return replace(
+            routing, admitted=admitted, verdicts=[v for v in routing.verdicts if v.id in own]
+        )
+
+    async def run_tests(self, tests: Sequence[Admitted]) -> None:
+        self._ran_tests = bool(tests)
+        await super().run_tests(tests)
+
+    async def close(self) -> None:
+        """Gives every test that is still open its row."""
+        if self._collection:
+            self._collection.cancel()
+        self.tally.close(self.stopped or "the run ended first")
+        if self.controller and self._watcher and not self._watcher.done():
+            self._finishing = True
+            self.controller.send(Finish(self.tally.failures))
+            self.controller.post(Finish(0))  # its watcher now starts a deadline
+            await asyncio.shield(self._watcher)
+        self._resources.close()
+
+    def end(self, reason: str, order: End, *, timed_out: str | None = None) -> None:
+        super().end(reason, order, timed_out=timed_out)
+        if self.controller and order.how == "interrupt":
+            self._finishing, self._ran_tests = True, False  # whatever it now does is no fault
+
+    async def _watch(self, controller: Child) -> None:
+        deadline, status, hung = None, None, False
+        while not isinstance(message := await controller.receive(deadline), Exited):
+            if isinstance(message, Finish):
+                deadline = deadline_in(_REPORTING_SECONDS)
+            elif isinstance(message, Done):
+                deadline, status = deadline_in(EXIT_SECONDS), message.status
+            elif isinstance(message, Summary) and self._ran_tests:
+                self.show_summary(controller.log, message)
+            elif message is None:
+                deadline, hung = None, True
+                controller.end(End("dump_stacks"))
+        self.context.host.controllers -= 1
+        how = "did not exit in time" if hung else describe_exit(message)
+        output = "\n".join(controller.last_output().splitlines()[-40:])
+        controller.close_captures()
+        if not self._finishing:
+            how = how if status is None else f"left pytest with status {status}"
+            self.tally.fault(f"its pytest controller {how} while tests were to run\n{output}")
+            self.end("its pytest controller ended", End("kill"))
+        elif self._ran_tests and (status is None or message.status != 0):
+            self.tally.fault(f"its pytest controller {how} after the last test\n{output}")
+        elif self._ran_tests and status and not self.tally.failures:
+            self.tally.fault(f"pytest ended with status {status} although no test failed\n{output}")

@@ -1,0 +1,189 @@
+"""The live side of the policy: it asks `decide`, takes the leases, and tells the workers."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Protocol, cast
+
+from nox_tiers.devices.ledger import Held
+from nox_tiers.planning.policy import decide
+from nox_tiers.planning.state import (
+    Assign,
+    Batch,
+    Chunk,
+    Lane,
+    Retire,
+    Seat,
+    Split,
+    Start,
+    State,
+    Wait,
+)
+from nox_tiers.records.errors import MachineFault, UserError
+from nox_tiers.records.machine import Machine
+from nox_tiers.records.units import parse_duration, show_duration
+from nox_tiers.records.wording import listing
+from nox_tiers.runner.host import Host
+from nox_tiers.runner.ordering import Ordering
+from nox_tiers.runner.recorder import Recorder
+
+_POLL_SECONDS = 0.25  # for what no message announces: other runs, and tests that overrun
+_RELEASE_TIMEOUT = "NOX_TIERS_RELEASE_TIMEOUT"
+
+
+class Occupant(Protocol):
+    """The worker in a seat."""
+
+    def take_chunk(self) -> None: ...
+    def chunk_was_cut(self) -> None: ...
+    def update_estimate(self, now: float) -> None: ...
+    def retire(self) -> None: ...
+
+
+class Owner(Protocol):
+    """The part that a lane belongs to."""
+
+    def start_worker(self, seat: Seat, lease: Held) -> Occupant: ...
+    def give_up(self, chunks: Iterable[Chunk], fault: MachineFault) -> None: ...
+
+
+class Scheduler:
+    def __init__(self, machine: Machine, host: Host, recorder: Recorder, *, serial: bool) -> None:
+        self.state = State([device.memory for device in machine.devices])
+        self._host, self._recorder = host, recorder
+        self._loop = asyncio.get_running_loop()
+        self._ordering = None if serial else Ordering(self.state)
+        self._occupants: dict[Seat, Occupant] = {}
+        self._next: asyncio.Handle | None = None
+        self._wait: Wait | None = None
+        self._waiting = ExitStack()
+        self._stalled_since: float | None = None
+        try:
+            self._patience = parse_duration(os.environ.get(_RELEASE_TIMEOUT, "").strip() or "30s")
+        except ValueError as error:
+            raise UserError(f"{_RELEASE_TIMEOUT}: {error}") from None
+
+    def submit(self, batches: Iterable[Batch], *, first: bool = False) -> None:
+        self.state.add(map(Chunk.whole, batches), first=first)
+        if self._ordering and not first:
+            self._ordering.start_over()
+        self.wake()
+
+    def withdraw(self, owner: Owner) -> None:
+        for lane in [lane for lane in self.state.queues if lane.owner is owner]:
+            del self.state.queues[lane]
+        self.wake()
+
+    def vacate(self, seat: Seat, lease: Held) -> None:
+        self._host.release(lease)
+        del self.state.seats[seat.id], self._occupants[seat]
+        self.wake()
+
+    def wake(self) -> None:
+        """Decide as soon as the messages that have come are dealt with."""
+        if isinstance(self._next, asyncio.TimerHandle):
+            self._next.cancel()
+        elif self._next:
+            return
+        self._next = self._loop.call_soon(self._step)
+
+    def _step(self) -> None:
+        self._next = None
+        state = self.state
+        state.now = self._loop.time()
+        for occupant in self._occupants.values():
+            occupant.update_estimate(state.now)
+        if self._ordering:
+            self._ordering.before_deciding()
+        try:
+            with self._host.locked(state.seats.values()) as state.others:
+                self._decide()
+            self._watch_wait()
+        except MachineFault as fault:
+            for lane in list(state.queues):
+                self._give_up(lane, fault)
+            self._host.close()
+        searching = self._ordering is not None and self._ordering.wants_time()
+        if self._next is None and (state.queues or state.seats or self._wait):
+            self._next = self._loop.call_later(0.02 if searching else _POLL_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        if self._ordering and self._ordering.wants_time():
+            self.state.now = self._loop.time()
+            self._ordering.search_a_little()
+        self._step()
+
+    def _decide(self) -> None:
+        wait, served, again = None, False, True
+        while again:
+            wait, again = None, False
+            for action in decide(self.state):
+                if isinstance(action, Wait):
+                    wait = action
+                    continue
+                self._carry_out(action)
+                again |= isinstance(action, Split)
+                if isinstance(action, Start | Assign) and self._wait:
+                    served |= action.waiting.chunk.batch.lane is self._wait.lane
+        self._host.queue_for(wait, served=served)
+        if served:
+            self._stalled_since = None
+        if wait and not self._wait:
+            self._waiting.enter_context(self._recorder.span("lease"))
+        elif not wait:
+            self._waiting.close()
+        self._wait = wait
+
+    def _carry_out(self, action: Start | Assign | Retire | Split) -> None:
+        if isinstance(action, Start):
+            lane = action.waiting.chunk.batch.lane
+            lease = self._host.grant(lane, action.devices)
+            seat = self.state.apply(action)
+            self._occupants[seat] = cast(Owner, lane.owner).start_worker(seat, lease)
+            return
+        occupant = self._occupants[self.state.apply(action)]
+        if isinstance(action, Assign):
+            occupant.take_chunk()
+        elif isinstance(action, Split):
+            occupant.chunk_was_cut()
+        else:
+            occupant.retire()
+
+    def _watch_wait(self) -> None:
+        waits, wait = self._recorder.board.waits, self._wait
+        if wait is None:
+            waits.pop("lease", None)
+            self._stalled_since = None if self.state.seats else self._stalled_since
+            return
+        memory = self._host.memory_in_the_way(wait)
+        runs = self._host.runs_in_the_way(wait)
+        text = f"waiting for devices: {listing([*(f'held by {run}' for run in runs), *memory])}"
+        if (runs or memory) and (waits.get("lease") or "").partition(" has ")[0] != text.partition(
+            " has "
+        )[0]:
+            self._recorder.say(text)
+        waits["lease"] = text
+        if not memory:
+            self._stalled_since = None
+        elif self._stalled_since is None:
+            self._stalled_since = self.state.now
+        elif self.state.now - self._stalled_since >= self._patience:
+            remedy = (
+                f"end that process, leave the device out of the mask, or raise {_RELEASE_TIMEOUT}"
+            )
+            waited = show_duration(self._patience)
+            self._give_up(wait.lane, MachineFault(f"after {waited}, {listing(memory)}; {remedy}"))
+            self.wake()
+
+    def _give_up(self, lane: Lane, fault: MachineFault) -> None:
+        chunks = [waiting.chunk for waiting in self.state.queues.pop(lane, ())]
+        cast(Owner, lane.owner).give_up(chunks, fault)
+
+    def close(self) -> None:
+        if self._next:
+            self._next.cancel()
+        self._waiting.close()
+        self._host.close()

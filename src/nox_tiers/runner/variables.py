@@ -1,0 +1,53 @@
+"""The variables that a job's processes get."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+
+from nox_tiers.devices.masks import mask_for
+from nox_tiers.planning.routing import Claim
+from nox_tiers.records.job import Job
+from nox_tiers.records.machine import Device, Machine
+
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def of_job(job: Job) -> dict[str, str]:
+    return {"NOX_TIERS_TIER": job.tier.name, "NOX_TIERS_HARDWARE": job.hardware.name}
+
+
+def seeing(machine: Machine, devices: Sequence[Device]) -> dict[str, str]:
+    return mask_for(machine, [device for device in devices if device.vendor != "cpu"])
+
+
+def of_claim(claim: Claim, devices: Sequence[Device]) -> dict[str, str]:
+    whole = min((device.memory for device in devices), default=0)
+    size = claim.memory if claim.shared else whole
+    fraction = size * 10_000 // whole / 10_000 if whole else 0.0  # never rounded up
+    return {"NOX_TIERS_MEMORY_BYTES": str(size), "NOX_TIERS_MEMORY_FRACTION": str(fraction)}
+
+
+def of_worker(
+    machine: Machine,
+    devices: Sequence[Device],
+    claim: Claim,
+    port: int,
+    declared: Mapping[str, str],
+) -> dict[str, str]:
+    ports = {"NOX_TIERS_PORT": str(port), "MASTER_PORT": str(port)}
+    own = _threads(machine, devices, claim) | ports
+    own = {name: value for name, value in own.items() if name not in declared}
+    return own | of_claim(claim, devices) | seeing(machine, devices)
+
+
+def _threads(machine: Machine, devices: Sequence[Device], claim: Claim) -> dict[str, str]:
+    """A worker's share of the cores is its share of the devices."""
+    if not devices or devices[0].vendor == "cpu":
+        share = len(devices)
+    else:
+        held = len(devices) * (claim.memory / devices[0].memory if claim.shared else 1)
+        share = int(len(machine.cores) * held / len(machine.gpus))
+    asked = (os.environ.get(name, "") for name in _THREADS[:1])
+    threads = min([max(1, share), *(int(text) for text in asked if text.isdecimal() and int(text))])
+    return dict.fromkeys(_THREADS, str(threads))

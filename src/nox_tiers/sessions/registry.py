@@ -1,0 +1,170 @@
+"""Registering the sessions. `nox -l` runs only this, so all else is imported later."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import nox
+import nox.command
+import nox.registry
+
+from nox_tiers.declare.loading import load_project
+from nox_tiers.planning.fit import describe_group
+from nox_tiers.records.errors import RETRY_ELSEWHERE, MachineFault, UserError
+from nox_tiers.records.project import Project
+from nox_tiers.records.units import show_duration
+
+_BAD_INPUT = 2
+
+_TOOLS = {
+    "devices": "Show this machine's devices and who holds them",
+    "models": "List, fetch or verify the declared models",
+    "timings": "Show or update the recorded timings",
+    "report": "Merge run folders into one verdict",
+    "lock": "Refresh the pinned versions of each environment",
+}
+
+
+class _Entry(NamedTuple):
+    kind: str  # Tier, Hardware, Suite or tool
+    name: str
+    description: str
+
+
+def register_sessions(prefix: str) -> None:
+    try:
+        # nox has moved to the noxfile's folder.
+        project = load_project(Path.cwd(), locking=_is_locking(prefix))
+        entries = list(_entries(project))
+        _check_clashes(project, entries, prefix)
+    except UserError as error:
+        _leave(str(error), _BAD_INPUT)
+    for entry in entries:
+        function = _session_function(project, entry, prefix)
+        function.__doc__ = " ".join(entry.description.split())
+        nox.session(name=prefix + entry.name, venv_backend="none", default=False)(function)
+    _guard_names({prefix + entry.name for entry in entries})
+
+
+def _is_locking(prefix: str) -> bool:
+    name = f"{prefix}lock"
+    return any(word in (name, f"-s{name}") or word.endswith(f"={name}") for word in sys.argv[1:])
+
+
+def _entries(project: Project) -> Iterator[_Entry]:
+    def details(kind: str, budget: float | None, includes: tuple[str, ...]) -> str:
+        words = [kind, f"budget {show_duration(budget)}" if budget else "no budget"]
+        return ", ".join(words + ([f"includes {' and '.join(includes)}"] if includes else []))
+
+    for tier in project.tiers.values():
+        yield _Entry("Tier", tier.name, details("Tier", tier.budget, tier.includes))
+    for group in project.hardware.values():
+        yield _Entry("Hardware", group.name, f"Hardware, {describe_group(group)}")
+    for suite in project.suites.values():
+        yield _Entry(
+            "Suite",
+            suite.name,
+            details("Suite", suite.budget, suite.includes).replace(", no budget", ""),
+        )
+    for name, description in _TOOLS.items():
+        yield _Entry("tool", name, description)
+
+
+def _check_clashes(project: Project, entries: list[_Entry], prefix: str) -> None:
+    problems = []
+    for entry in entries:
+        if entry.kind != "tool" and entry.name in _TOOLS:
+            file, line = project.origins[entry.kind, entry.name]
+            place = f"{Path(file).relative_to(project.root)}:{line}"
+            problems.append(
+                f'{place}: {entry.kind}("{entry.name}") has the name of a tool; rename it'
+            )
+        elif prefix + entry.name in nox.registry.get():
+            problems.append(_clash(prefix + entry.name))
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def _clash(name: str) -> str:
+    return (
+        f'noxfile.py: the session "{name}" is defined both there and by nox-tiers; rename yours, '
+        'or give ours a prefix with nox_tiers.register(prefix="gpu-")'
+    )
+
+
+def _guard_names(ours: set[str]) -> None:
+    """A session further down the noxfile would replace one of ours, and pass in its place."""
+
+    class Guarded(OrderedDict[str, Any]):
+        def __setitem__(self, name: str, function: object) -> None:
+            if name in ours and name in self:
+                _leave(_clash(name), _BAD_INPUT)
+            super().__setitem__(name, function)
+
+    nox.registry._REGISTRY = Guarded(nox.registry._REGISTRY)
+
+
+def _session_function(
+    project: Project, entry: _Entry, prefix: str
+) -> Callable[[nox.Session], None]:
+    def run(session: nox.Session) -> None:
+        from nox_tiers.commands.arguments import Call, HelpShown
+        from nox_tiers.records.job import Request
+
+        flags = session._runner.global_config  # no public property has these
+        call = Call(
+            project,
+            prefix + entry.name,
+            tuple(session.posargs),
+            prefix,
+            no_venv=bool(flags.no_venv) or flags.force_venv_backend == "none",
+            install_only=bool(flags.install_only),
+        )
+        named = Request(
+            tier=entry.name if entry.kind == "Tier" else None,
+            suites=(entry.name,) if entry.kind == "Suite" else (),
+            hardware=entry.name if entry.kind == "Hardware" else None,
+        )
+        try:
+            if entry.kind != "tool":
+                status = importlib.import_module("nox_tiers.commands.run").main(call, named)
+            elif call.install_only:
+                return
+            else:
+                status = importlib.import_module(f"nox_tiers.commands.{entry.name}").main(call)
+        except HelpShown:
+            return
+        except UserError as error:
+            _say(str(error))
+            status = 1
+        except MachineFault as error:
+            _say(str(error))
+            status = RETRY_ELSEWHERE
+        _conclude(session, status)
+
+    return run
+
+
+def _conclude(session: nox.Session, status: int) -> None:
+    """nox turns every failure into 1, so the other statuses have to leave past it."""
+    earlier = (getattr(each, "result", None) for each in session._runner.manifest._all_sessions)
+    if status == RETRY_ELSEWHERE and any(result is not None and not result for result in earlier):
+        status = 1  # an earlier session's failure is not worth a retry
+    if status == 1:
+        raise nox.command.CommandFailed
+    if status:
+        sys.exit(status)
+
+
+def _say(message: str) -> None:
+    print(f"nox-tiers: {message}", file=sys.stderr)
+
+
+def _leave(message: str, status: int) -> NoReturn:
+    _say(message)
+    sys.exit(status)
