@@ -48,6 +48,7 @@ def load_project(root: Path, *, locking: bool = False) -> Project:
         return found
 
     quarantines = (reader.quarantine(d) for d in declarations if isinstance(d, types.Quarantine))
+    steps = (reader.step(d) for d in declarations if isinstance(d, types.Step))
     project = Project(
         root,
         tiers=by_name(types.Tier, reader.tier),
@@ -56,6 +57,7 @@ def load_project(root: Path, *, locking: bool = False) -> Project:
         models=by_name(types.Model, reader.model, "id"),
         environments=by_name(types.Environment, reader.environment),
         quarantines=tuple(filter(None, quarantines)),
+        steps=tuple(filter(None, steps)),
         origins=origins,
     )
     if whole:  # else a name may be unknown only because its module broke

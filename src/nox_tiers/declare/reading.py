@@ -165,3 +165,7 @@ class Reader:
     def quarantine(self, quarantine: types.Quarantine) -> specs.QuarantineSpec | None:
         found = self._fields(quarantine)
         return specs.QuarantineSpec(**found) if found else None
+
+    def step(self, step: types.Step) -> specs.StepSpec | None:
+        found = self._fields(step)
+        return specs.StepSpec(origin=step._origin, **found) if found else None

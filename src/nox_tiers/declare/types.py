@@ -171,3 +171,12 @@ class Quarantine(Declaration):
     reason: str
     until: str | date
     hardware: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Step(Declaration):
+    """A raw Buildkite step, such as an image build. It goes into the pipeline as written."""
+
+    step: Mapping[str, Any]
+    _: KW_ONLY
+    tiers: Sequence[str] = ()

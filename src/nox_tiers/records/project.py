@@ -148,6 +148,13 @@ class QuarantineSpec:
 
 
 @dataclass(frozen=True)
+class StepSpec:
+    step: Mapping[str, Any]
+    origin: Origin
+    tiers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Project:
     """All that sessions/ declares, in the order written."""
 
@@ -158,6 +165,7 @@ class Project:
     models: Mapping[str, ModelSpec] = field(default_factory=dict)
     environments: Mapping[str, EnvironmentSpec] = field(default_factory=dict)
     quarantines: tuple[QuarantineSpec, ...] = ()
+    steps: tuple[StepSpec, ...] = ()
     origins: Mapping[tuple[str, str], Origin] = field(default_factory=dict)  # by kind and name
 
     def group_of(self, target: TargetSpec) -> HardwareSpec:
