@@ -1,0 +1,55 @@
+import pytest
+
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.result import Result, Row
+from nox_tiers.results import timings
+
+
+def result(*tests):
+    rows = [
+        Row(f"t.py::{name}", "l2", "s", hardware, 0, outcome, 1, seconds, fixture_seconds=fixtures)
+        for name, hardware, outcome, seconds, fixtures in tests
+    ]
+    return Result(1, "passed", (), tuple(rows))
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name in (".nox-tiers", "sessions"):
+        (tmp_path / name).mkdir()
+    return tmp_path
+
+
+def learned(root, hardware="gpu"):
+    return timings.read_learned(root).hardware[hardware].files["t.py"]
+
+
+def test_a_shared_fixture_is_charged_to_the_file_and_not_to_its_first_test(root):
+    timings.learn(root, result(("a", "gpu", "passed", 31, 30), ("b", "gpu", "passed", 2, 0)))
+    assert (learned(root).setup, learned(root).tests) == (30, {"a": 1, "b": 2})
+
+
+def test_each_group_has_its_own_times_and_a_failure_teaches_nothing(root):
+    timings.learn(root, result(("a", "gpu", "passed", 5, 0), ("a", "cpu", "passed", 50, 0)))
+    timings.learn(root, result(("a", "gpu", "failed", 0.1, 0), ("a", "cpu", "timed_out", 900, 0)))
+    assert (learned(root).tests, learned(root, "cpu").tests) == ({"a": 5}, {"a": 50})
+
+
+def test_a_narrow_run_moves_its_own_times_and_keeps_the_others(root):
+    timings.learn(root, result(("a", "gpu", "passed", 10, 0), ("b", "gpu", "passed", 7, 0)))
+    timings.learn(root, result(("a", "gpu", "passed", 20, 0)))
+    assert 10 < learned(root).tests["a"] <= 20
+    assert learned(root).tests["b"] == 7
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "<<<<<<< HEAD", "[]", '{"format": 99}', '{"hardware": {"g": {"starts": {"s": -1}}}}'],
+)
+def test_damaged_timings_are_named_if_committed_and_learned_again_if_not(root, text):
+    (root / "sessions/timings.json").write_text(text)
+    with pytest.raises(UserError, match=r"timings\.json"):
+        timings.read_committed(root)
+    (root / ".nox-tiers/timings.json").write_text(text)
+    timings.learn(root, result(("a", "gpu", "passed", 5, 0)))
+    assert learned(root).tests == {"a": 5}
