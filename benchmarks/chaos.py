@@ -1,0 +1,188 @@
+"""Kill workers, controllers and downloaders at random while three runs share two devices.
+
+    python benchmarks/chaos.py --rounds 200 --seed 0 --jobs 1
+
+Round N uses the seed `--seed` + N, which fixes its tests, victims and delays, though not the
+machine's timing. The folder of a round with a fault is kept.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from chaos_judge import DEVICE_GIB, faults_of, overfills
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent / "tests"))
+
+from support.mock_hub import MockHub  # noqa: E402
+from support.projects import PATIENCE, Project  # noqa: E402
+
+RUNS = ("a", "b", "c")
+MODEL = "org/tiny"
+# For each kind of process: the chance that it is a victim, and its longest life if it is.
+ODDS = {"worker": (0.35, 0.25), "controller": (0.2, 1.2), "downloader": (0.5, 0.8)}
+
+
+class Run:
+    def __init__(self, name, project, seed):
+        self.name, self.tests, self.kills = name, [], Counter()
+        self._seed, self._seen, self._met = seed, set(), Counter()
+        self._doomed = []
+        chance = random.Random(f"{seed} {name}")
+        self.has_failure = chance.random() < 0.15
+        self.reruns = chance.choice([0, 1, 2])
+        self._write_tests(project, chance)
+
+    def _write_tests(self, project, chance):
+        demands = [(1, 30), (1, 45), (2, 30), (1, None), (2, None)]
+        failing = (chance.randrange(2), chance.randrange(3)) if self.has_failure else None
+        for file, (devices, gib) in enumerate(chance.sample(demands, 2)):
+            path = f"tests/{self.name}/test_{self.name}{file}.py"
+            memory = f', memory="{gib}GiB"' if gib else ""
+            lines = ["import pytest", f"pytestmark = pytest.mark.devices({devices}{memory})"]
+            needs_model = file == 1 and chance.random() < 0.35
+            for number in range(3):
+                settings = {
+                    "devices": devices,
+                    "gib": gib or DEVICE_GIB,
+                    "seconds": round(chance.uniform(0.01, 0.08), 3),
+                    "leaks": chance.random() < 0.08,
+                    "fails": (file, number) == failing,
+                }
+                lines += [f"@pytest.mark.model({MODEL!r})"] if needs_model else []
+                lines += [f"def test_{number}(work): work(**{settings})"]
+                self.tests.append(f"{path}::test_{number}")
+            project.write(path, "\n".join(lines))
+
+    def start(self, project):
+        self._running = project.start(
+            self.name, f"--reruns={self.reruns}", env={"CHAOS_RUN": self.name}
+        )
+        self.out = self._running.out
+        self._nox = psutil.Process(self._running.process.pid)
+
+    @property
+    def status(self):
+        return self._running.process.poll()
+
+    def disturb(self, events, *, seek_downloaders):
+        for event in events:
+            if event["run"] == self.name and event["kind"] in ODDS:
+                with suppress(psutil.Error):
+                    process = psutil.Process(event["pid"])
+                    if process.create_time() == event["born"]:
+                        self._meet(event["kind"], process)
+        with suppress(psutil.Error):
+            for process in self._nox.children(recursive=True) if seek_downloaders else ():
+                if "nox_tiers.models.downloader" in process.cmdline():
+                    self._meet("downloader", process)
+        for doom in [doom for doom in self._doomed if doom[0] <= time.monotonic()]:
+            self._doomed.remove(doom)
+            self._kill(*doom[1:])
+
+    def _meet(self, kind, process):
+        if process in self._seen:
+            return
+        self._seen.add(process)
+        self._met[kind] += 1
+        chance = random.Random(f"{self._seed} {self.name} {kind} {self._met[kind]}")
+        odds, longest = ODDS[kind]
+        if chance.random() < odds:
+            if kind == "downloader" and chance.random() < 0.5:
+                process = process.parent()  # which holds the model's lock
+            self._doomed.append((time.monotonic() + chance.uniform(0, longest), kind, process))
+
+    def _kill(self, kind, process):
+        with suppress(psutil.Error):
+            if process and self._nox in process.parents() and process.status() != "zombie":
+                process.kill()
+                self.kills[kind] += 1
+
+
+def play(seed):
+    """Returns the round's totals and its faults."""
+    folder = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-"))
+    project = Project(folder)
+    runs = [Run(name, project, seed) for name in RUNS]
+    suites = [f'Suite("{name}", paths=["tests/{name}"])' for name in RUNS]
+    project.declare(f'l2 = Tier("l2")\ntiny = Model("{MODEL}")\nsuites = [{", ".join(suites)}]')
+    project.write("conftest.py", (HERE / "chaos_witness.py").read_text())
+    project.devices(f"2xH100:{DEVICE_GIB}GiB")
+    with MockHub() as hub:
+        hub.add(MODEL)
+        hub.fail("slow", file="model.safetensors", seconds=0.3)
+        project.env |= hub.env(project.scratch) | {"CHAOS_RECORDS": str(project.scratch)}
+        try:
+            faults = list(_watch(project, runs))
+        finally:
+            project.close()
+    totals = Counter("runs green" if run.status == 0 else "runs not green" for run in runs)
+    for run in runs:
+        totals.update({f"{kind}s killed": count for kind, count in run.kills.items()})
+        totals["tests"] += len(run.tests)
+    if not faults:
+        shutil.rmtree(folder)
+    return totals, [f"seed {seed}: {fault} (see {folder})" for fault in faults]
+
+
+def _watch(project, runs):
+    events = []
+    deadline = time.monotonic() + PATIENCE
+    with (project.scratch / "events").open("a+") as log:
+        for run in runs:
+            run.start(project)
+        unread, ticks = "", 0
+        while True:
+            live = [run for run in runs if run.status is None]
+            *lines, unread = (unread + log.read()).split("\n")
+            events += (fresh := [json.loads(line) for line in lines])
+            if not live:
+                break
+            if time.monotonic() > deadline:
+                yield f"stuck: {[run.name for run in live]} never ended"
+                return
+            ticks += 1
+            for run in live:
+                run.disturb(fresh, seek_downloaders=ticks % 10 == 0)
+            time.sleep(0.015)
+    for process in project.processes():
+        with suppress(psutil.Error):
+            yield f"leftover process: {process.pid} {process.cmdline()}"
+    yield from overfills(events)
+    for run in runs:
+        yield from (f"run {run.name}: {fault}" for fault in faults_of(run, events))
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0, help="of the first round")
+    parser.add_argument("--jobs", type=int, default=1, help="rounds at once")
+    options = parser.parse_args()
+    names = ["rounds", "tests", *(f"{kind}s killed" for kind in ODDS)]
+    totals = Counter(dict.fromkeys([*names, "runs green", "runs not green", "faults"], 0))
+    began = time.monotonic()
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for counts, faults in pool.map(play, range(options.seed, options.seed + options.rounds)):
+            totals.update(counts, rounds=1, faults=len(faults))
+            for fault in faults:
+                print(fault, flush=True)
+    for name, count in [*totals.items(), ("seconds", round(time.monotonic() - began))]:
+        print(f"{name:>20}  {count}")
+    return 1 if totals["faults"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
