@@ -1,0 +1,84 @@
+"""A damaged file of our own gets a message, and never a wrong result."""
+
+import json
+import os
+
+from support.probing import (
+    assert_green,
+    note,
+    notes,
+    wait_for,
+    wait_for_output,
+    write,
+)
+
+
+def test_damaged_timings_and_dead_leases_cost_a_run_nothing(project):
+    write(project, "tests/test_a.py", "def test_a(): pass")
+    project.write(".nox-tiers/timings.json", '{"format": 1, "hardware": {"cp')
+    project.write("sessions/timings.json", "<<<<<<< HEAD\n{}\n=======\n")
+    leases = project.scratch / "leases"
+    (leases / "folder.lease").mkdir(parents=True)
+    (leases / "cut.lease").write_bytes(b'{"run": \xff')
+    (leases / "ledger.lock").write_bytes(b"\0garbage")
+    os.mkfifo(leases / "pipe.lease")
+    run = project.run()
+    assert_green(run)
+    assert ".nox-tiers/timings.json" in run.output
+    assert "sessions/timings.json" in run.output
+    assert json.loads((project.root / ".nox-tiers/timings.json").read_text())
+
+
+def test_shards_do_not_guess_their_split_from_damaged_timings(project):
+    write(project, "tests/test_a.py", "def test_a(): pass")
+    files = {"tests/test_a.py": {"tests": {"test_a": float("nan")}}}
+    timings = {"format": 1, "hardware": {"cpu": {"files": files}}}
+    project.write("sessions/timings.json", json.dumps(timings))
+    run = project.run("l2", "--shard-id", 0, "--num-shards", 2)
+    assert "sessions/timings.json" in run.output
+    assert "Traceback" not in run.output
+
+
+def test_a_live_lease_that_is_damaged_still_keeps_its_device(project):
+    project.devices("1xH100:80GiB")
+    write(project, "tests/test_a.py", "def test_a(): hold('gpu'); note('in'); wait_for('release')")
+    first = project.start()
+    wait_for(project, first, "in")
+    for lease in (project.scratch / "leases").glob("*.lease"):
+        lease.write_text("{")
+    second = project.start()
+    wait_for_output(second, "damaged")
+    assert len(notes(project, "in")) == 1
+    note(project, "release")
+    assert_green(first.wait())
+    assert_green(second.wait())
+
+
+def test_a_ledger_that_cannot_be_kept_is_the_machines_fault(project):
+    write(project, "tests/test_a.py", "def test_a(): pass")
+    (project.scratch / "leases").write_text("a file in its place")
+    run = project.run()
+    assert (run.returncode, run.outcomes) == (75, {"test_a": "not_run"})
+    assert "NOX_TIERS_LOCK_DIR" in run.output
+    assert "Traceback" not in run.output
+
+
+def test_a_folder_that_was_cut_short_or_garbled_is_never_green(project):
+    write(project, "tests/test_a.py", "def test_a(): pass\ndef test_b(): assert False")
+    out = project.run().out
+    result, journal = out / "result.json", out / "events.jsonl"
+    lines = journal.read_text().splitlines(keepends=True)
+    failure = next(number for number, line in enumerate(lines) if '"failed"' in line)
+
+    def assert_not_green():
+        report = project.tool("report", out, "--out", project.scratch / "merged")
+        assert report.returncode not in (0, 75)
+        assert "Traceback (most" not in report.output
+
+    result.write_text(result.read_text()[:200])
+    assert_not_green()
+    result.unlink()
+    journal.write_text("".join(lines[:failure]) + lines[failure][:30])
+    assert_not_green()
+    journal.write_text("".join(lines[:failure] + lines[failure + 1 :]))
+    assert_not_green()

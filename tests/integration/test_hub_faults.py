@@ -1,0 +1,85 @@
+"""What a run makes of a hub or a model cache that fails."""
+
+import signal
+
+import pytest
+from support.mock_hub import MockHub
+from support.probing import assert_green, assert_red, write
+from support.projects import wait_until
+
+TESTS = """
+    @pytest.mark.model("org/tiny")
+    def test_marked(model): assert Path(model.path, "model.safetensors").stat().st_size == 200_000
+    def test_on_demand(models): models.get("org/tiny")
+    def test_without(): pass
+"""
+
+
+@pytest.fixture
+def hub(project):
+    with MockHub() as hub:
+        hub.add("org/tiny")
+        project.env |= hub.env(project.scratch)
+        project.declare('l2 = Tier("l2")\ntiny = Model("org/tiny")')
+        write(project, "tests/test_a.py", TESTS)
+        yield hub
+
+
+def assert_worth_a_retry(run, remedy):
+    assert run.outcomes == {
+        "test_marked": "not_run",
+        "test_on_demand": "not_run",
+        "test_without": "passed",
+    }
+    assert (run.returncode, run.result["status"]) == (75, "error")
+    assert remedy in run.output
+
+
+def test_a_busy_hub_is_worth_a_retry_unless_a_test_failed(project, hub):
+    hub.fail(429, retry_after=3600)
+    assert_worth_a_retry(project.run(), "Try again later")
+    write(project, "tests/test_b.py", "def test_fails(): assert False")
+    assert_red(project.run())
+
+
+def test_a_stalled_transfer_ends_and_is_no_timeout_of_the_test(project, hub):
+    project.declare('l2 = Tier("l2", test_timeout="3s")\ntiny = Model("org/tiny")')
+    hub.fail("stall", file="model.safetensors")
+    assert_worth_a_retry(project.run(env={"NOX_TIERS_HUB_TIMEOUT": "4s"}), "Try again later")
+    assert not project.processes()
+
+
+def test_a_gated_model_is_not_worth_a_retry(project, hub):
+    hub.fail("gated")
+    run = project.run()
+    assert run.outcomes.pop("test_without") == "passed"
+    assert run.outcomes["test_marked"] == "error"
+    assert run.outcomes["test_on_demand"] in ("error", "failed")
+    assert "HF_TOKEN" in run.output
+    assert_red(run)
+
+
+def test_a_stop_during_a_download_leaves_a_cache_that_the_next_run_completes(project, hub):
+    hub.fail("stall", file="model.safetensors")
+    running = project.start()
+    wait_until(hub.faulted.is_set)
+    running.process.send_signal(signal.SIGTERM)
+    assert running.wait().result["status"] == "interrupted"
+    assert not project.processes()
+    hub.heal()
+    assert_green(project.run())
+
+
+def test_a_damaged_cache_is_explained_offline_and_repaired_online(project, hub):
+    assert_green(project.run())
+    [repo] = project.scratch.glob("huggingface/hub/models--*")
+    [weights] = repo.glob("snapshots/*/model.safetensors")
+    weights.resolve().chmod(0o644)
+    weights.write_bytes(weights.read_bytes()[:1000])
+    (repo / "refs" / "main").write_text("")
+
+    offline = project.run(env={"HF_HUB_OFFLINE": "1"})
+    assert offline.returncode != 0
+    assert offline.outcomes["test_without"] == "passed"
+    assert "HF_HUB_OFFLINE" in offline.row("test_marked")["message"]
+    assert_green(project.run())

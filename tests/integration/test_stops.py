@@ -1,0 +1,152 @@
+"""A run that is stopped or killed leaves a report, no process and no lease."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import pytest
+from support.probing import assert_green, assert_red, junit_cases, note, notes, wait_for, write
+from support.projects import Running, wait_until
+
+STOP_SECONDS = 8
+
+
+@pytest.fixture
+def busy(project):
+    """A run in which one test has passed, the next is deaf and has a server, and one waits."""
+    project.devices("1xH100:80GiB")
+    write(
+        project,
+        "conftest.py",
+        """
+        def pytest_configure(config):
+            if not hasattr(config, "workerinput"):
+                note("controller", os.getpid())
+        """,
+    )
+    write(
+        project,
+        "tests/test_a.py",
+        """
+        def test_first(): pass
+        def test_stuck():
+            assert is_free("device")
+            if not notes("mended"):
+                leak("device")
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                note("stuck", os.getpid())
+                hang_in_c()
+        def test_last(): pass
+        """,
+    )
+    running = project.start()
+    wait_for(project, running, "stuck")
+    wait_until(lambda: '"passed"' in (running.out / "events.jsonl").read_text())
+    return running
+
+
+def assert_stops(project, running, number, send=os.kill):
+    began = time.monotonic()
+    send(running.process.pid, number)
+    run = running.wait()
+    assert not project.processes()
+    assert time.monotonic() - began < STOP_SECONDS
+    assert run.returncode not in (0, 75)
+    assert run.result["status"] == "interrupted"
+    assert any(case.findall("error") for case in junit_cases(run))
+    assert "Traceback" not in run.output
+    return run
+
+
+@pytest.mark.parametrize(
+    ("number", "send"),
+    [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill), (signal.SIGTERM, os.killpg)],
+    ids=["ctrl-c", "term", "term-to-group"],
+)
+def test_a_signal_leaves_a_full_report_and_no_process(project, busy, number, send):
+    run = assert_stops(project, busy, number, send)
+    assert run.outcomes == {"test_first": "passed", "test_stuck": "not_run", "test_last": "not_run"}
+
+
+def test_signals_that_keep_coming_do_not_cost_the_report(project, busy):
+    while busy.process.poll() is None:
+        os.killpg(busy.process.pid, signal.SIGINT)
+        time.sleep(0.001)
+    run = busy.wait()
+    assert run.returncode != 0
+    assert (busy.out / "junit.xml").exists(), run.output
+    assert run.result["status"] == "interrupted"
+    assert not project.processes()
+
+
+def test_a_signal_during_setup_collection_and_a_command(project):
+    project.devices("2xH100:80GiB")
+    project.declare(
+        """
+        l2 = Tier("l2")
+        imports = Suite("imports", paths=["tests"])
+        setup = Suite("setup", paths=["tests"], setup=["python stuck.py"])
+        command = Suite("command", parts=[Command("trap 'exit 0' INT TERM; python stuck.py")])
+        later = Suite("later", paths=["tests"], after=["command"])
+        """
+    )
+    write(project, "stuck.py", "note('stuck'); hang_in_c()")
+    write(project, "tests/test_a.py", "import stuck")
+    running = project.start()
+    wait_for(project, running, "stuck", 3)
+    run = assert_stops(project, running, signal.SIGTERM)
+    assert {(row["suite"], row["outcome"]) for row in run.rows} == {
+        (suite, "not_run") for suite in ("imports", "setup", "command", "later")
+    }
+
+
+def test_an_interrupt_tears_fixtures_down_and_starts_no_further_session(project):
+    project.declare('l2 = Tier("l2")\nl3 = Tier("l3")')
+    write(
+        project,
+        "tests/test_a.py",
+        """
+        @pytest.fixture(scope="session")
+        def server():
+            yield
+            note("torn down")
+        def test_a(server):
+            if attempt("running") == 1: time.sleep(600)
+        """,
+    )
+    out = project.scratch / "out"
+    command = [sys.executable, "-m", "nox", "-s", "l2", "l3", "--", "--out", str(out)]
+    running = Running(command, project, out, {})
+    wait_for(project, running, "running")
+    assert_stops(project, running, signal.SIGINT, os.killpg)
+    assert notes(project, "torn down")
+    assert len(notes(project, "running")) == 1
+
+
+def test_after_nox_is_killed_the_device_comes_back_and_the_folder_can_be_read(project, busy):
+    os.killpg(busy.process.pid, signal.SIGKILL)
+    note(project, "mended")
+    after = project.run("l2", "--resume", busy.out)  # it needs the device, and the server gone
+    assert_green(after)
+    assert not project.processes()
+
+    merged = project.scratch / "merged"
+    assert project.tool("report", busy.out, "--out", merged).returncode not in (0, 75)
+    result = json.loads((merged / "result.json").read_text())
+    assert result["status"] == "interrupted"
+    assert [row["outcome"] for row in result["tests"]] == ["passed", "not_run", "not_run"]
+
+
+def test_after_a_controller_is_killed_its_workers_end_and_the_run_is_red(project, busy):
+    [controller] = wait_for(project, busy, "controller")
+    os.kill(controller, signal.SIGKILL)
+    run = busy.wait()
+    assert run.outcomes["test_first"] == "passed"
+    assert run.outcomes["test_stuck"] in ("not_run", "crashed")
+    assert len(run.rows) == 3
+    assert "controller" in run.output
+    assert_red(run)
+    assert not project.processes()
