@@ -1,0 +1,178 @@
+// One run's lanes on a canvas: their layout, their drawing, and what lies where.
+// A lane holds boxes; a box is a track's place in that lane; a track is a sequence of pieces.
+
+const GUTTER = 84; // for the lanes' names
+const AXIS = 20;
+const LANE_GAP = 5;
+const SHORTEST_PAUSE = 0.05; // seconds between tests that are worth a stop of the cursor
+
+function piecesOf(track) {
+  const spans = track.spans.map(([kind, start, end, label, critical]) => ({
+    kind, start, end, label, critical,
+  }));
+  const pieces = [];
+  for (const at of track.tests) {
+    const [start, label] = [tests.start[at], tests.id[at]];
+    const end = start + tests.seconds[at];
+    const body = Math.min(end, start + tests.fixtures[at]);
+    const { tone } = outcomeOf(at);
+    if (body > start) pieces.push({ kind: "fixture", start, end: body, label, at });
+    pieces.push({ kind: tone in KINDS ? tone : "test", start: body, end, label, at });
+  }
+  pieces.push(...spans.filter((span) => span.kind !== "run"));
+  pieces.sort((a, b) => a.start - b.start);
+  const [start, end] = [spans[0].start, spans.reduce((last, span) => Math.max(last, span.end), 0)];
+  return { facts: track.facts, spans, start, end, pieces: withPauses(pieces, start, end) };
+}
+
+function withPauses(pieces, start, end) {
+  const all = [];
+  let reached = start;
+  const pauseUntil = (time) => all.push({ kind: "run", start: reached, end: time, label: "" });
+  for (const piece of pieces) {
+    if (piece.start - reached >= SHORTEST_PAUSE) pauseUntil(piece.start);
+    all.push(piece);
+    reached = Math.max(reached, piece.end);
+  }
+  if (end - reached >= SHORTEST_PAUSE || !all.length) pauseUntil(end);
+  return all;
+}
+
+const distance = (stretch, time) => Math.max(0, stretch.start - time, time - stretch.end);
+const least = (items, cost) => items.reduce((best, item) => (cost(item) < cost(best) ? item : best));
+
+// Of pieces that overlap, the later lies on top: a download within a test.
+function placeAt(box, time) {
+  const { pieces } = box.track;
+  const nearest = least([...pieces].reverse(), (piece) => distance(piece, time));
+  return { box, index: pieces.indexOf(nearest) };
+}
+
+function tickStep(seconds, count) {
+  const steps = [0.001, 0.005, 0.02, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800];
+  return steps.find((step) => seconds / step <= count) ?? Math.ceil(seconds / count / 3600) * 3600;
+}
+
+function tickLabel(time, step) {
+  if (step < 1) return `${+time.toFixed(3)}s`;
+  const hiddenSeconds = time >= 3600 ? time % 60 : 0;
+  return duration(time - hiddenSeconds) + (hiddenSeconds ? `${hiddenSeconds}s` : "");
+}
+
+class Chart {
+  constructor(run, view) {
+    Object.assign(this, { run, view, canvas: element("canvas"), lanes: [], height: AXIS });
+    const tracks = run.tracks.map(piecesOf);
+    for (const { name, idle, boxes } of run.lanes) {
+      const thinnest = boxes.reduce((low, box) => Math.min(low, box[2]), 1);
+      const height = Math.round(clamp(9 / thinnest, idle ? 30 : 18, idle ? 88 : 54));
+      const lane = { name, idle, height, y: this.height };
+      lane.boxes = boxes.map(([at, top, share]) => ({
+        lane, track: tracks[at], y: lane.y + top * height, height: share * height,
+      }));
+      this.lanes.push(lane);
+      this.height += height + LANE_GAP;
+    }
+    this.boxes = this.lanes.flatMap((lane) => lane.boxes);
+    this.canvas.style.height = `${this.height}px`;
+  }
+
+  get pixelsPerSecond() {
+    return (this.width - GUTTER) / (this.view.to - this.view.from);
+  }
+
+  timeAt(x) {
+    return this.view.from + (x - GUTTER) / this.pixelsPerSecond;
+  }
+
+  xOf(time) {
+    const x = GUTTER + (time - this.view.from) * this.pixelsPerSecond;
+    return clamp(x, GUTTER - 20, this.width + 20);
+  }
+
+  rectangle(box, { start, end }) {
+    const [x, y] = [Math.round(this.xOf(start)), Math.round(box.y)];
+    const width = Math.max(1, Math.round(this.xOf(end)) - x);
+    return [x, y, width, Math.max(1, Math.round(box.y + box.height) - y - 1)];
+  }
+
+  placeUnder(x, y) {
+    const [time, reach] = [this.timeAt(x), 3 / this.pixelsPerSecond];
+    const near = this.boxes.filter(
+      (box) => y >= box.y && y < box.y + box.height && distance(box.track, time) <= reach,
+    );
+    if (x < GUTTER || !near.length) return null;
+    return placeAt(least(near, (box) => distance(box.track, time)), time);
+  }
+
+  draw(cursor) {
+    this.width = this.canvas.clientWidth;
+    const painter = new Painter(this.canvas, this.width, this.height);
+    this.drawNames(painter);
+    painter.context.rect(GUTTER, 0, this.width, this.height);
+    painter.context.clip();
+    const end = this.xOf(this.run.seconds);
+    for (const { y, height } of this.lanes) painter.block("idle", GUTTER, y, end - GUTTER, height - 1);
+    this.drawAxis(painter);
+    const shown = this.boxes.filter((box) => this.shows(box.track));
+    for (const box of shown) this.drawPieces(painter, box);
+    for (const box of shown) this.drawMarks(painter, box);
+    if (cursor) {
+      const [x, y, width, height] = this.rectangle(cursor.box, cursor.box.track.pieces[cursor.index]);
+      painter.outline("surface", x - 1, y - 1, width + 2, height + 2, 5);
+      painter.outline("focus", x - 1, y - 1, width + 2, height + 2, 2.5);
+    }
+  }
+
+  shows({ start, end }) {
+    return end >= this.view.from && start <= this.view.to;
+  }
+
+  drawNames(painter) {
+    for (const { name, idle, y, height } of this.lanes) {
+      const middle = y + height / 2;
+      painter.text(painter.fitted(name, GUTTER - 8), 0, middle - (idle ? 7 : 0), idle ? "ink" : "quiet");
+      if (idle) painter.text(idle, 0, middle + 7, "quiet");
+    }
+  }
+
+  drawAxis(painter) {
+    const { from, to } = this.view;
+    const step = tickStep(to - from, Math.max(2, (this.width - GUTTER) / 70));
+    for (let tick = Math.ceil(from / step); tick * step <= to; tick++) {
+      const x = Math.round(this.xOf(tick * step));
+      painter.rule("line", x, 4, 1, this.height - LANE_GAP - 5);
+      if (x < this.width - 36) painter.text(tickLabel(tick * step, step), x + 4, 9, "quiet");
+    }
+  }
+
+  // Pieces that fall on a pixel already painted are skipped, so the cost follows the width.
+  drawPieces(painter, box) {
+    painter.block("run", ...this.rectangle(box, box.track));
+    let painted = -Infinity;
+    for (const piece of box.track.pieces) {
+      if (!this.shows(piece) || (piece.kind !== "fetch" && this.xOf(piece.end) < painted)) continue;
+      const [x, y, width, height] = this.rectangle(box, piece);
+      painter.block(piece.kind, x, y, width > 3 ? width - 1 : width, height);
+      painted = Math.max(painted, x + width);
+      if (piece.kind === "test" && width > 50 && height >= 13) {
+        const name = painter.fitted(piece.label.split("::").pop(), width - 8);
+        painter.text(name, x + 4, y + height / 2 + 0.5, "ink");
+      }
+    }
+  }
+
+  drawMarks(painter, box) {
+    for (const span of box.track.spans) {
+      if (span.critical && this.shows(span)) painter.outline("ink", ...this.rectangle(box, span));
+    }
+    for (const kind of ["warn", "bad"]) {
+      let flagged = -Infinity;
+      for (const piece of box.track.pieces) {
+        if (piece.kind !== kind || !this.shows(piece) || this.xOf(piece.end) < flagged + 10) continue;
+        painter.flag(kind, ...this.rectangle(box, piece));
+        flagged = this.xOf(piece.end);
+      }
+    }
+  }
+}

@@ -1,0 +1,225 @@
+// The timeline's controls: one window of time for all runs, and a cursor for keys and pointer.
+
+const UNFOLDED_RUNS = 6;
+const NARROWEST_VIEW = 0.02; // seconds
+
+const pieceAt = ({ box, index }) => box.track.pieces[index];
+const middleOf = ({ start, end }) => (start + end) / 2;
+
+// Worker by worker, so that every piece of a shared lane can be reached.
+function along({ box, index }, step) {
+  if (box.track.pieces[index + step]) return { box, index: index + step };
+  const next = box.lane.boxes[box.lane.boxes.indexOf(box) + step];
+  return next && { box: next, index: step > 0 ? 0 : next.track.pieces.length - 1 };
+}
+
+function across(chart, place, step) {
+  const [{ box }, time] = [place, middleOf(pieceAt(place))];
+  const neighbours = box.lane.boxes.filter(
+    (other) => (other.y - box.y) * step > 0 && !distance(other.track, time),
+  );
+  if (neighbours.length) return placeAt(least(neighbours, (other) => other.y * step), time);
+  const lanes = chart.lanes.filter((lane) => lane.boxes.length);
+  const boxes = lanes[lanes.indexOf(box.lane) + step]?.boxes;
+  const cost = (other) => distance(other.track, time) * 1e6 + other.y * step;
+  return boxes && placeAt(least(boxes, cost), time);
+}
+
+function nextFailure(chart, place) {
+  const failures = new Map(); // by piece: one on several devices counts once
+  for (const box of chart.boxes) {
+    box.track.pieces.forEach((piece, index) => {
+      if (piece.kind === "bad" && !failures.has(piece)) failures.set(piece, { box, index });
+    });
+  }
+  const pieces = [...failures.keys()].sort((a, b) => a.start - b.start);
+  return failures.get(pieces[(pieces.indexOf(pieceAt(place)) + 1) % pieces.length]);
+}
+
+function describe(place) {
+  const { lane, track } = place.box;
+  const piece = pieceAt(place);
+  const isTest = "at" in piece && piece.kind !== "fixture";
+  const critical = track.spans.some((span) => span.critical && !distance(span, middleOf(piece)));
+  const facts = [
+    `${duration(piece.end - piece.start)} from ${duration(piece.start)}`,
+    lane.name,
+    track.facts,
+    critical && "on the critical path",
+  ];
+  return [
+    isTest ? badge(outcomeOf(piece.at)) : element("b", "", KINDS[piece.kind].name),
+    " ",
+    element("code", "", piece.label),
+    " ",
+    element("span", "quiet", facts.filter(Boolean).join(" · ")),
+  ];
+}
+
+class Timeline {
+  constructor() {
+    this.seconds = runs.reduce((most, run) => Math.max(most, run.seconds), NARROWEST_VIEW);
+    this.view = { from: 0, to: this.seconds };
+    this.charts = runs.map((run) => new Chart(run, this.view));
+    this.cursors = new Map(); // by chart
+    this.inSight = new Set();
+    // A build may have hundreds of runs; only those in sight hold pixels.
+    const watcher = new IntersectionObserver((changes) => this.sighted(changes), {
+      rootMargin: "600px",
+    });
+    this.charts.forEach((chart, at) => {
+      this.mount(chart, at < UNFOLDED_RUNS);
+      watcher.observe(chart.canvas);
+    });
+    new ResizeObserver(() => this.redraw()).observe(byId("runs"));
+    byId("zoom-in").addEventListener("click", () => this.zoom(0.5));
+    byId("zoom-out").addEventListener("click", () => this.zoom(2));
+    byId("zoom-all").addEventListener("click", () => this.zoom(Infinity));
+    document.addEventListener("themechange", () => {
+      this.drawLegend();
+      this.redraw();
+    });
+    this.drawLegend();
+  }
+
+  mount(chart, open) {
+    const { canvas, run } = chart;
+    canvas.tabIndex = 0;
+    canvas.setAttribute("role", "application");
+    const idle = chart.lanes.filter((lane) => lane.idle).map((lane) => `${lane.name} ${lane.idle}`);
+    canvas.setAttribute("aria-label", [`Timeline of ${run.name}`, ...idle].join("; "));
+    canvas.setAttribute("aria-describedby", "timeline-keys");
+    canvas.addEventListener("keydown", (event) => this.pressed(chart, event));
+    canvas.addEventListener("focus", () => this.point(chart, this.cursorOf(chart)));
+    this.followPointer(chart);
+    const title = [element("b", "", run.name), " ", element("span", "quiet", run.facts)];
+    const folding = element("details", "run", element("summary", "", ...title), canvas);
+    folding.open = open;
+    byId("runs").append(runs.length > 1 ? folding : canvas);
+  }
+
+  followPointer(chart) {
+    const { canvas } = chart;
+    const under = (event) => chart.placeUnder(event.offsetX, event.offsetY);
+    let grabbed = null; // the time that a drag holds under the pointer
+    canvas.addEventListener("pointerdown", (event) => {
+      grabbed = chart.timeAt(event.offsetX);
+      canvas.setPointerCapture(event.pointerId);
+      this.point(chart, under(event));
+    });
+    canvas.addEventListener("lostpointercapture", () => (grabbed = null));
+    canvas.addEventListener("pointermove", (event) => {
+      if (grabbed === null) this.point(chart, under(event));
+      else this.pan(grabbed - chart.timeAt(event.offsetX));
+    });
+    canvas.addEventListener("dblclick", (event) => under(event) && this.open(under(event)));
+    const turned = (event) => {
+      if (event.ctrlKey || event.metaKey) {
+        this.zoom(Math.exp(clamp(event.deltaY, -40, 40) / 100), chart.timeAt(event.offsetX));
+      } else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) {
+        this.pan(event.deltaX / chart.pixelsPerSecond);
+      } else return;
+      event.preventDefault();
+    };
+    canvas.addEventListener("wheel", turned, { passive: false });
+  }
+
+  cursorOf(chart) {
+    return this.cursors.get(chart) ?? { box: chart.boxes[0], index: 0 };
+  }
+
+  pressed(chart, event) {
+    const place = this.cursorOf(chart);
+    const { boxes } = place.box.lane;
+    const go = (target) => target && this.goTo(chart, target);
+    const zoom = (factor) => this.zoom(factor, middleOf(pieceAt(place)));
+    const action = {
+      arrowleft: () => go(along(place, -1)),
+      arrowright: () => go(along(place, 1)),
+      arrowup: () => go(across(chart, place, -1)),
+      arrowdown: () => go(across(chart, place, 1)),
+      home: () => go({ box: boxes[0], index: 0 }),
+      end: () => go({ box: boxes.at(-1), index: boxes.at(-1).track.pieces.length - 1 }),
+      f: () => go(nextFailure(chart, place)),
+      enter: () => this.open(place),
+      "+": () => zoom(0.5),
+      "=": () => zoom(0.5),
+      "-": () => zoom(2),
+      0: () => zoom(Infinity),
+    }[event.key.toLowerCase()];
+    if (!action || isShortcut(event)) return;
+    event.preventDefault();
+    action();
+  }
+
+  open(place) {
+    if ("at" in pieceAt(place)) testTable.reveal(pieceAt(place).at);
+  }
+
+  goTo(chart, place) {
+    const middle = middleOf(pieceAt(place));
+    const { from, to } = this.view;
+    if (middle < from || middle > to) this.pan(middle - (from + to) / 2);
+    this.point(chart, place);
+    const y = chart.canvas.getBoundingClientRect().top + place.box.y;
+    if (y < 60 || y > innerHeight - 100) scrollBy(0, y - innerHeight / 2);
+  }
+
+  point(chart, place) {
+    const before = this.active === chart && this.cursors.get(chart);
+    if (!place || (before && before.box === place.box && before.index === place.index)) return;
+    this.active = chart;
+    this.cursors.set(chart, place);
+    byId("readout").replaceChildren(...describe(place));
+    this.redraw();
+  }
+
+  zoom(factor, around = (this.view.from + this.view.to) / 2) {
+    const { from, to } = this.view;
+    const length = clamp((to - from) * factor, NARROWEST_VIEW, this.seconds);
+    this.look(around - ((around - from) * length) / (to - from), length);
+  }
+
+  pan(seconds) {
+    this.look(this.view.from + seconds, this.view.to - this.view.from);
+  }
+
+  look(from, length) {
+    this.view.from = clamp(from, 0, this.seconds - length);
+    this.view.to = this.view.from + length;
+    this.redraw();
+  }
+
+  sighted(changes) {
+    for (const { target, isIntersecting } of changes) {
+      if (isIntersecting) this.inSight.add(target);
+      else if (this.charts.length > UNFOLDED_RUNS) {
+        this.inSight.delete(target);
+        target.width = 0;
+      }
+    }
+    this.redraw();
+  }
+
+  redraw() {
+    this.frame ??= requestAnimationFrame(() => {
+      this.frame = null;
+      for (const chart of this.charts) {
+        const wanted = this.charts.length <= UNFOLDED_RUNS || this.inSight.has(chart.canvas);
+        if (!wanted || !chart.canvas.clientWidth) continue;
+        chart.draw(chart === this.active && this.cursors.get(chart));
+      }
+    });
+  }
+
+  drawLegend() {
+    const used = new Set(["critical", "idle"]);
+    for (const box of this.charts.flatMap((chart) => chart.boxes)) {
+      for (const piece of box.track.pieces) used.add(piece.kind);
+    }
+    const kinds = Object.keys(KINDS).filter((kind) => used.has(kind));
+    byId("legend").replaceChildren(...kinds.map(legendEntry));
+  }
+}
+
+if (runs.length) new Timeline();

@@ -1,0 +1,82 @@
+"""Every row, in columns, for table.js. What rows have in common is written once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from nox_tiers.records.result import FAILING, Result, Row
+from nox_tiers.records.units import show_size
+from nox_tiers.records.wording import shorten
+from nox_tiers.reports.junit import headline
+from nox_tiers.reports.page.markup import LONGEST_OUTPUT, SIGNS, tone_of, visible
+from nox_tiers.reports.rerun import Reruns
+from nox_tiers.reports.text import one_line
+
+_LONGEST_ID = 1000  # characters
+_ALL_OUTPUT = 4_000_000  # characters in the page, after which a row keeps one line
+_ONE_LINE = 200
+_COMMANDS = 5000
+_WORTH_A_RERUN = FAILING | {"flaky", "quarantined"}
+_RANKS = {outcome: rank for rank, outcome in enumerate(SIGNS)}
+
+
+def table_data(result: Result) -> dict[str, object]:
+    rows = result.tests
+    reruns = Reruns(result)
+    again = [at for at, row in enumerate(rows) if row.outcome in _WORTH_A_RERUN][:_COMMANDS]
+    return {
+        "outcomes": [{"name": each, "sign": SIGNS[each], "tone": tone_of(each)} for each in SIGNS],
+        "outcome": [_RANKS[row.outcome] for row in rows],
+        "id": [_name(row.id) for row in rows],
+        "start": [row.start for row in rows],
+        "seconds": [row.seconds for row in rows],
+        "fixtures": [round(row.fixture_seconds + row.session_seconds, 3) or 0 for row in rows],
+        "tier": _pooled(row.tier for row in rows),
+        "suite": _pooled(row.suite for row in rows),
+        "hardware": _pooled(row.hardware for row in rows),
+        "devices": _pooled(", ".join(row.devices) for row in rows),
+        "facts": _pooled(map(_facts, rows)),
+        "message": _pooled(_messages(rows)),
+        "rerun": {at: visible(reruns.command(rows[at])) for at in again},
+    }
+
+
+def _name(test_id: str) -> str:
+    plain = len(test_id) <= _LONGEST_ID and test_id.isprintable()
+    return test_id if plain else visible(one_line(test_id, _LONGEST_ID))
+
+
+def _pooled(texts: Iterable[str]) -> dict[str, Sequence[Hashable]]:
+    pool: dict[str, int] = {}
+    picks = [pool.setdefault(text, len(pool)) for text in texts]
+    return {"texts": [visible(text) for text in pool], "picks": picks}
+
+
+def _facts(row: Row) -> str:
+    facts = [f"tier {row.tier}"]
+    if row.worker:
+        facts.append(f"worker {row.worker}")
+    if row.attempts > 1:
+        facts.append(f"{row.attempts} attempts")
+    if row.memory:
+        facts.append(f"claims {show_size(row.memory)}")
+    if row.peak_memory is not None:
+        facts.append(f"peak memory {show_size(row.peak_memory)}")
+    elif row.devices:
+        facts.append("peak memory not measured")
+    if row.resumed:
+        facts.append("carried forward from an earlier run")
+    return " · ".join([*facts, *row.models])
+
+
+def _messages(rows: Sequence[Row]) -> list[str]:
+    """The worst outcomes get the room first."""
+    kept, room = {"": ""}, _ALL_OUTPUT
+    for row in sorted((row for row in rows if row.message), key=lambda row: _RANKS[row.outcome]):
+        if row.message not in kept:
+            text = shorten(row.message, LONGEST_OUTPUT)
+            room -= len(text)
+            if room < 0 and len(text) > _ONE_LINE:
+                text = f"{headline(row.message)[:_ONE_LINE]}\n[the rest is in result.json]"
+            kept[row.message] = text
+    return [kept[row.message] for row in rows]

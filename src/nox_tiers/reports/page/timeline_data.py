@@ -1,0 +1,129 @@
+"""What timeline.js draws: for each run, its tracks and their places in its lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from nox_tiers.records.result import Activity, Result, Run, Span
+from nox_tiers.records.units import show_duration, show_size
+from nox_tiers.reports.page.heading import run_name
+from nox_tiers.reports.page.markup import visible
+from nox_tiers.reports.page.stacking import Block, stack
+from nox_tiers.reports.page.workers import rows_by_worker
+from nox_tiers.reports.text import one_line
+from nox_tiers.results.clocks import covered
+from nox_tiers.results.critical_path import CriticalPath
+
+Data = dict[str, object]
+
+_THINNEST = 0.04  # of a lane; a smaller claim could not be seen
+_HOST_LANES: dict[Activity, str] = {
+    "install": "installs",
+    "setup": "setup",
+    "fetch": "downloads",
+    "lease": "waiting",
+    "collect": "collection",
+}
+
+
+@dataclass
+class _Track:
+    """One worker's life, or one span that belongs to no worker."""
+
+    spans: list[Span]
+    tests: list[int] = field(default_factory=list)  # positions in the result
+    memory: int | None = None  # on each device; 0 is all of it, and None is not known
+
+    def block(self, share: float) -> Block:
+        return Block(self.spans[0].start, max(span.end for span in self.spans), share)
+
+
+def timeline_data(result: Result, paths: Sequence[CriticalPath]) -> list[Data]:
+    """The longest run first. All are drawn from their own start, as their clocks count."""
+    tests = rows_by_worker(result)
+    critical = {id(span) for path in paths for span in path.spans}
+    first_began = min((run.info.began for run in result.runs), default=0.0)
+    data: list[Data] = []
+    for run in sorted((run for run in result.runs if run.spans), key=lambda run: -run.seconds):
+        tracks = _tracks(result, run, tests.get(run.info.id, {}))
+        facts = [show_duration(run.seconds), run.info.machine]
+        if (later := run.info.began - first_began) >= 1:
+            facts.append(f"began {show_duration(later)} after the first")
+        data.append(
+            {
+                "name": visible(run_name(run.info)),
+                "facts": visible(" · ".join(facts)),
+                "seconds": max(run.seconds, *(span.end for span in run.spans)),
+                "tracks": [_track_data(track, critical) for track in tracks],
+                "lanes": list(_lanes(run, tracks)),
+            }
+        )
+    return data
+
+
+def _tracks(result: Result, run: Run, tests: dict[str, list[int]]) -> list[_Track]:
+    """In order of start."""
+    tracks: dict[str | int, _Track] = {}
+    for at, span in enumerate(sorted(run.spans, key=lambda span: span.start)):
+        tracks.setdefault(span.worker or at, _Track([])).spans.append(span)
+    for worker, positions in tests.items():
+        if track := tracks.get(worker):
+            claims = {result.tests[at].memory for at in positions}
+            track.tests, track.memory = positions, 0 if 0 in claims else max(claims)
+    return list(tracks.values())
+
+
+def _track_data(track: _Track, critical: set[int]) -> Data:
+    first = track.spans[0]
+    facts = [first.suite, first.worker, f"claims {show_size(track.memory)}" if track.memory else ""]
+    return {
+        "facts": visible(" · ".join(filter(None, facts))),
+        "tests": track.tests,
+        "spans": [
+            [
+                span.activity,
+                span.start,
+                span.end,
+                visible(one_line(span.label)),
+                id(span) in critical,
+            ]
+            for span in track.spans
+        ],
+    }
+
+
+def _lanes(run: Run, tracks: Sequence[_Track]) -> Iterator[Data]:
+    info = run.info
+    host: dict[str, dict[int, _Track]] = {name: {} for name in _HOST_LANES.values()}
+    devices: dict[str, dict[int, _Track]] = {device: {} for device in info.devices}
+    for at, track in enumerate(tracks):
+        first = track.spans[0]
+        for device in first.devices:
+            devices.setdefault(device, {})[at] = track
+        if not first.devices:
+            name = "no device" if first.worker else _HOST_LANES.get(first.activity, "no device")
+            host.setdefault(name, {})[at] = track
+    yield from (_lane(name, members) for name, members in host.items() if members)
+    memory = dict(zip(info.devices, info.device_memory, strict=False))
+    gpus = set(info.devices[: info.gpus])
+    for device, members in devices.items():
+        if members or device in gpus:  # an idle GPU is news, and an idle core is not
+            busy = covered(track.block(1)[:2] for track in members.values())
+            idle = max(0.0, 1 - busy / run.seconds) if run.seconds else 0.0
+            name = f"GPU {device}" if device in gpus and device.isdigit() else device
+            yield _lane(name, members, memory.get(device, 0)) | {"idle": f"{idle:.0%} idle"}
+
+
+def _lane(name: str, members: dict[int, _Track], memory: int = 0) -> Data:
+    # A worker that left before its first test has no row to give its claim.
+    guess = min((track.memory for track in members.values() if track.memory), default=0)
+    blocks = []
+    for track in members.values():
+        claim = guess if track.memory is None else track.memory
+        blocks.append(track.block(max(_THINNEST, claim / memory) if claim and memory else 1.0))
+    boxes = [
+        [at, round(place.top, 4), round(place.height, 4)]
+        for at, place in zip(members, stack(blocks), strict=True)
+    ]
+    return {"name": visible(name), "boxes": boxes}

@@ -1,0 +1,110 @@
+"""The chain of spans that set a tier's wall-clock.
+
+Spans record when things happened, not what they waited for. So the chain is inferred, backwards
+from the last span on the clock: a span waited for the last thing that ended before it began.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from nox_tiers.records.result import ON_THE_CLOCK, Result, Run, Span
+from nox_tiers.results.clocks import covered
+
+_JITTER = 0.002  # one span's end and the next one's start are separate readings of the clock
+_COINCIDENCE = 0.25  # an unrelated span is blamed only if it ended this much after any related one
+
+
+@dataclass(frozen=True)
+class CriticalPath:
+    tier: str
+    run: Run  # the slowest in the tier
+    spans: tuple[Span, ...]  # in order; there may be gaps between them
+
+
+def critical_paths(result: Result) -> list[CriticalPath]:
+    """One for each tier in which anything ran."""
+    paths = []
+    for tier in result.tiers:
+        runs = [run for run in result.runs if _on_the_clock(run, tier.name)]
+        if runs:
+            slowest = max(runs, key=lambda run: _seconds(run, tier.name))
+            paths.append(CriticalPath(tier.name, slowest, critical_path(slowest, tier.name)))
+    return paths
+
+
+def critical_path(run: Run, tier: str) -> tuple[Span, ...]:
+    counted = _on_the_clock(run, tier)
+    if not counted:
+        return ()
+    history = _History(run.spans)
+    at: int | None = history.spans.index(max(counted, key=_order))
+    chain = []
+    while at is not None:
+        chain.append(history.spans[at])
+        at = history.cause_of(at)
+    return tuple(reversed(chain))
+
+
+def _on_the_clock(run: Run, tier: str) -> list[Span]:
+    if all(each.name != tier for each in run.info.tiers):
+        return []
+    return [
+        span for span in run.spans if span.activity in ON_THE_CLOCK and span.tier in (tier, None)
+    ]
+
+
+def _seconds(run: Run, tier: str) -> float:
+    return covered((span.start, span.end) for span in _on_the_clock(run, tier))
+
+
+def _order(span: Span) -> tuple[float, float]:
+    return span.end, span.start
+
+
+class _History:
+    """Spans in the order of their ends, indexed by what each end set free."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.spans = sorted(spans, key=_order)
+        self._ends = [span.end for span in self.spans]
+        self._freeing: dict[Hashable, list[int]] = {}
+        for at, span in enumerate(self.spans):
+            for thing in _freed_by(span):
+                self._freeing.setdefault(thing, []).append(at)
+
+    def cause_of(self, at: int) -> int | None:
+        """Always an earlier position, so that a walk ends."""
+        span = self.spans[at]
+        latest = min(at, bisect_right(self._ends, span.start + _JITTER)) - 1
+        if latest < 0:
+            return None
+        own = self._last_to_free(("worker", span.worker), latest)
+        if own is not None and span.start - self._ends[own] <= _COINCIDENCE:
+            return own
+        found = (self._last_to_free(thing, latest) for thing in _needed_by(span))
+        related = max((each for each in found if each is not None), default=None)
+        if related is not None and self._ends[latest] - self._ends[related] <= _COINCIDENCE:
+            return related
+        return latest  # a cap on workers, or a suite that had to pass first
+
+    def _last_to_free(self, thing: Hashable, latest: int) -> int | None:
+        positions = self._freeing.get(thing, [])
+        count = bisect_right(positions, latest)
+        return positions[count - 1] if count else None
+
+
+def _freed_by(span: Span) -> Iterator[Hashable]:
+    if span.worker:
+        yield "worker", span.worker
+        yield from (("device", device) for device in span.devices)
+    else:
+        yield "job", span.tier, span.suite, span.hardware
+
+
+def _needed_by(span: Span) -> Iterator[Hashable]:
+    yield from (("device", device) for device in span.devices)
+    yield "job", span.tier, span.suite, span.hardware
+    yield "job", None, None, None  # installs, downloads and leases serve the whole run
