@@ -10,3 +10,6 @@ default = Environment(
 
 # PyPI's torch sees no AMD GPU, so AMD machines bring these packages in their image.
 rocm = Environment("rocm", system=True)
+
+# What bootstrap.py installs. It is declared so that `nox -s lock` refreshes its pins too.
+dev = Environment("dev", install=["-e", ".[dev]"], constraints="constraints/dev.txt")

@@ -6,6 +6,7 @@ PYTEST_DONT_REWRITE: this package is loaded before pytest starts, and holds no t
 from __future__ import annotations
 
 from nox_tiers.declare.types import (
+    Allow,
     Command,
     Environment,
     Hardware,
@@ -19,6 +20,7 @@ from nox_tiers.declare.types import (
 )
 
 __all__ = [
+    "Allow",
     "Command",
     "Environment",
     "Hardware",

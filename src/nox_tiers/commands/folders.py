@@ -49,3 +49,9 @@ def clear_folder(root: Path, out: Path | None, session: str) -> Path:
         raise UserError(f"cannot write to {folder}: {error.strerror}; give another --out") from None
     _used.add(folder)
     return folder
+
+
+def run_folders(root: Path) -> list[Path]:
+    """Of this project's local runs, the oldest first."""
+    journals = (root / STATE_FOLDER / "runs").glob(f"*/{JOURNAL}")
+    return [each.parent for each in sorted(journals, key=lambda each: each.stat().st_mtime)]

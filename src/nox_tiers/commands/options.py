@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import os
 import re
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from nox_tiers.commands.arguments import Call, Parser
+from nox_tiers.commands.arguments import Call, Parser, check_name
 from nox_tiers.declare import checks, values
-from nox_tiers.planning.jobs import suites_of, with_included
+from nox_tiers.planning.jobs import split_filters, suites_of, with_included
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.job import Request, Shard
 from nox_tiers.records.paths import file_of
@@ -39,6 +40,13 @@ def selection_parser(call: Call, description: str | None) -> Parser:
     )
     parser.add_argument(
         "--hardware", metavar="NAME", help="only this group, which this machine must match"
+    )
+    parser.add_argument(
+        "--changed",
+        metavar="BASE",
+        nargs="?",
+        const="",
+        help="only suites that changes since BASE affect; default: the main branch",
     )
     parser.add_argument("--shard-id", metavar="I", type=int, help="this shard, from 0")
     parser.add_argument("--num-shards", metavar="N", type=int, help="how many shards there are")
@@ -69,6 +77,20 @@ def run_parser(call: Call) -> Parser:
     parser.add_argument(
         "--junitxml", "--junit-xml", metavar="FILE", type=Path, help="also write junit.xml here"
     )
+    parser.add_argument(
+        "--step",
+        metavar="KEY",
+        help="for generated steps: an empty job passes here, and `report` judges the tier",
+    )
+    parser.add_argument(
+        "--swap-model",
+        metavar="A=B",
+        action="append",
+        help="try the declared model B wherever a test would get A",
+    )
+    parser.add_argument(
+        "--fail-fast", action="store_true", help="with --step: stop when another step has failed"
+    )
     return parser
 
 
@@ -77,7 +99,17 @@ def parse(parser: Parser, call: Call, named: Request) -> tuple[Request, argparse
     ours, paths, theirs = _sort(parser, call.arguments)
     options = parser.parse_args(ours)
     given = vars(options)
+    _, marks, keywords = split_filters(theirs)
+    for expression in (*marks, *keywords):
+        try:
+            values.marks(expression)
+        except ValueError:
+            parser.error(f'"{expression}" is no -k or -m expression; join words with and, or, not')
     debugging = any(word in ("--pdb", "--trace") for word in theirs)
+    if given.get("fail_fast") and not given.get("step"):
+        parser.error(
+            "--fail-fast is for the steps of a pipeline; to stop at a failure here, use -x"
+        )
     request = Request(
         tier=_agreed("--tier", named.tier, options.tier),
         suites=_suites(call.project, named, options.suite),
@@ -92,6 +124,10 @@ def parse(parser: Parser, call: Call, named: Request) -> tuple[Request, argparse
         collect_only=given.get("co", False),
         last_failed=given.get("lf", False),
         junit_copy=given.get("junitxml"),
+        swaps=dict(_swap(call.project, each) for each in given.get("swap_model") or ()),
+        changed=options.changed,
+        step=given.get("step"),
+        fail_fast=given.get("fail_fast", False),
         no_venv=call.no_venv,
         prefix=call.prefix,
     )
@@ -103,21 +139,28 @@ def _sort(parser: Parser, arguments: Sequence[str]) -> tuple[list[str], list[str
     ours: list[str] = []
     paths: list[str] = []
     theirs: list[str] = []
-    words = iter(arguments)
-    for word in words:
-        name = word.partition("=")[0]
+    words = deque(arguments)
+    while words:
+        name = (word := words.popleft()).partition("=")[0]
         if word == "--":
             theirs += words
-        elif name in known:
-            takes_value = known[name].nargs != 0 and name == word
-            value = next(words, None) if takes_value else None
-            ours += [word] if value is None else [word, value]
+            break
+        if name in known:
+            ours.append(word)
+            if words and name == word and _is_value(words[0], known[name]):
+                ours.append(words.popleft())
         elif not word.startswith("-") and all(map(_SWITCHES.fullmatch, theirs)):
             paths.append(word)
         else:
-            _refuse_near_miss(name, [option for option in known if len(option) > 5])
+            _refuse_near_miss(name, [option for option in known if len(option) > 6])
             theirs.append(word)
     return ours, paths, theirs
+
+
+def _is_value(word: str, option: argparse.Action) -> bool:
+    if option.nargs == "?":
+        return not word.startswith("-") and not os.path.exists(file_of(word))  # noqa: PTH110
+    return option.nargs != 0
 
 
 def _refuse_near_miss(name: str, known: Sequence[str]) -> None:
@@ -162,6 +205,17 @@ def _checked_path(project: Project, written: str) -> str:
             f'"{written}" matches nothing; {checks.nearest(project.root, file_of(path))}'
         )
     return path
+
+
+def _swap(project: Project, written: str) -> tuple[str, str]:
+    old, equals, new = (each.strip() for each in written.partition("="))
+    if not equals or old == new:
+        raise UserError(
+            f"--swap-model {written}: give two different models, as in org/large=org/tiny"
+        )
+    for name in (old, new):
+        check_name("--swap-model", name, project.models)
+    return old, new
 
 
 def _shard(shard_id: int | None, total: int | None) -> Shard:

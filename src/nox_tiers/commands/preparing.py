@@ -9,15 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from nox_tiers.devices.inventory import find_machine
+from nox_tiers.planning.changes import decide_jobs
 from nox_tiers.planning.narrowing import narrow
 from nox_tiers.planning.selection import place, select_jobs
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.job import Job, Request
 from nox_tiers.records.machine import Machine
 from nox_tiers.records.project import Project
-from nox_tiers.reports.text import printable
+from nox_tiers.reports.text import printable, table
 from nox_tiers.results import timings
 from nox_tiers.results.last_failed import read_failed
+from nox_tiers.runner.changed_files import USUAL_BASES, changes_since
 from nox_tiers.runner.supervisor import Plan
 
 
@@ -30,7 +32,9 @@ def prepare(project: Project, request: Request, out: Path, machine: Machine | No
     for note in machine.notes:
         warn(f"note: {note}")
     placements = place(select_jobs(project, request), machine, named=request.hardware is not None)
-    jobs = {job.key: job for job in _narrowed([each.job for each in placements], project, request)}
+    selected = _narrowed([each.job for each in placements], project, request)
+    held = {} if request.changed is None else _unaffected(selected, project, request.changed)
+    jobs = {job.key: job for job in selected if job not in held}
     root = project.root
     # A shard that fell back to no timings would split differently from the others.
     strict = request.shard.total > 1
@@ -44,7 +48,17 @@ def prepare(project: Project, request: Request, out: Path, machine: Machine | No
         committed=timings.read_committed(root)
         if strict
         else timings.or_none(timings.read_committed, root, warn),
+        held=tuple(f"{job.key}: {reason}" for job, reason in held.items()),
     )
+
+
+def _unaffected(jobs: Sequence[Job], project: Project, base: str) -> dict[Job, str]:
+    changes = changes_since(project, [base, f"origin/{base}"] if base else USUAL_BASES)
+    decisions = decide_jobs(project, jobs, changes).items()
+    warn(
+        table([["runs" if runs else "waits", str(job.key), why] for job, (runs, why) in decisions])
+    )
+    return {job: decision.reason for job, decision in decisions if not decision.runs}
 
 
 def _narrowed(jobs: Sequence[Job], project: Project, request: Request) -> list[Job]:

@@ -27,10 +27,11 @@ def write_reports(result: Result, folder: Path, junit_copy: Path | None = None) 
         ) from None
 
 
-def print_summary(result: Result, folder: Path | None) -> None:
+def print_summary(result: Result, folder: Path | None, *, folding: bool = False) -> None:
+    """With `folding`, each failure and the overview is an open section of a Buildkite log."""
     for heading, text in summary.failures(result, folder):
-        show(f"\n{heading}\n{text}".rstrip())
-    show(f"\n{summary.overview(result)}\n")
+        show(f"\n{'+++ ' * folding}{heading}\n{text}".rstrip())
+    show("+++ Summary" * folding + f"\n{summary.overview(result)}\n")
     if folder:
         show(f"Results: {summary.shown_path(folder)}")
     show(summary.last_line(result))

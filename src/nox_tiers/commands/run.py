@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,12 +10,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from nox_tiers.advice.swapping import compare_with_unswapped, swap_findings
 from nox_tiers.commands import options
 from nox_tiers.commands.arguments import Call
 from nox_tiers.commands.folders import clear_folder, state_folder
 from nox_tiers.commands.preparing import prepare
 from nox_tiers.commands.publishing import print_summary, write_reports
 from nox_tiers.planning.jobs import split_filters
+from nox_tiers.records.errors import MachineFault
 from nox_tiers.records.job import Request
 from nox_tiers.records.paths import covers, file_of
 from nox_tiers.records.result import FAILING, Fault, Result
@@ -23,9 +26,9 @@ from nox_tiers.reports import summary
 from nox_tiers.reports.board import Board
 from nox_tiers.reports.progress import Lines, Silent
 from nox_tiers.reports.text import indented, is_terminal, one_line, show
-from nox_tiers.results import timings
+from nox_tiers.results import history, timings
 from nox_tiers.results.last_failed import remember_failed
-from nox_tiers.results.verdict import exit_status, judge_events
+from nox_tiers.results.verdict import exit_status, judge, judge_events
 from nox_tiers.runner import resuming
 from nox_tiers.runner.coverage import combine_coverage
 from nox_tiers.runner.execution import Execution, describe_machine, execute
@@ -49,37 +52,47 @@ def main(call: Call, named: Request) -> int:
     code = fingerprint(root)
     earlier = resuming.read_earlier(request.resume, code, request.shard) if request.resume else None
     out = clear_folder(root, request.out, call.session)
-    plan = prepare(call.project, request, out)
+    try:
+        plan = prepare(call.project, request, out)
+    except MachineFault as fault:
+        write_reports(judge([], [], [Fault(str(fault), retry=True)], []), out)
+        raise
     if earlier:
         plan = replace(plan, carried=resuming.passes_of(earlier))
-    show(_heading(plan))
+    folding = "BUILDKITE_JOB_ID" in os.environ or bool(request.step)
+    show("--- " * folding + _heading(plan))
     execution = execute(plan, _view_for(request), code=code)
     with _undisturbed():
+        _join_coverage(plan, execution)
         result = _conclude(plan, execution, earlier)
+        result = compare_with_unswapped(result, root) if request.swaps else result
         write_reports(result, out, request.junit_copy)
-        _print_sections(plan, execution)
-        print_summary(result, out)
+        _print_sections(execution)
+        print_summary(result, out, folding=folding)
         timings.learn(root, result)
+        history.keep(root, out)
         wanted = {test for part in execution.parts for test in part.part.narrowing}
         remember_failed(root, result, wanted if request.last_failed else ())
     return 128 + execution.signal if execution.signal else exit_status(result)
 
 
 def _heading(plan: Plan) -> str:
+    if not plan.placements:
+        return "No suite is affected."
     tiers = {each.job.tier.name: each.job.tier for each in plan.placements}
     names = " and ".join(
         name + (f" (budget {show_duration(tier.budget)})" if tier.budget else "")
         for name, tier in tiers.items()
     )
     shard = plan.request.shard
-    which = f", shard {shard.id} of 0 to {shard.total - 1}" if shard.total > 1 else ""
+    which = f", shard {shard.id} (of {shard.total}, counted from 0)" if shard.total > 1 else ""
     return one_line(
         f"{names}: {count_of(len(plan.placements), 'job')}{which}, on {describe_machine(plan)}"
     )
 
 
 def _view_for(request: Request) -> Callable[[Board], Lines]:
-    if is_terminal() and not request.debugging:
+    if is_terminal() and not request.debugging and not request.step:
         from nox_tiers.reports.live import LiveView
 
         return LiveView
@@ -107,6 +120,9 @@ def _conclude(plan: Plan, execution: Execution, earlier: Result | None) -> Resul
     for row in resuming.left_out(earlier, execution.parts, narrowed=narrowed) if earlier else ():
         if row.key not in recorder.rows:
             recorder.journal.write(row)
+    if plan.request.swaps and not execution.signal:
+        for event in swap_findings(plan.project, plan.request.swaps, list(recorder.rows.values())):
+            recorder.journal.write(event)
     execution.finish()
     return judge_events(recorder.journal.events)
 
@@ -128,15 +144,24 @@ def _unmatched(request: Request, execution: Execution, *, narrowed: bool) -> Ite
         yield "nothing was selected; check the paths, and any -k or -m"
 
 
-def _print_sections(plan: Plan, execution: Execution) -> None:
+def _join_coverage(plan: Plan, execution: Execution) -> None:
+    measured = [
+        part for part in execution.parts if (plan.out / "coverage" / part.run.name).is_dir()
+    ]
+    if measured and not execution.signal:
+        report, failure = combine_coverage(
+            measured[0].python.executable, plan.out, plan.project.root
+        )
+        if report:
+            execution.recorder.sections.append(("Coverage of all jobs together", report))
+        if failure:
+            execution.recorder.journal.write(Fault(failure, part=measured[0].tally.key))
+
+
+def _print_sections(execution: Execution) -> None:
     recorder = execution.recorder
-    for job, text in recorder.sections:
-        show(f"\npytest, for {one_line(str(job))}:\n{indented(recorder.secrets.hide(text), '  ')}")
-    measured = [p for p in execution.parts if (plan.out / "coverage" / p.run.name).is_dir()]
-    if not measured or execution.signal:
-        return
-    if report := combine_coverage(measured[0].python.executable, plan.out, plan.project.root):
-        show(f"\nCoverage of all jobs together:\n{indented(report, '  ')}")
+    for title, text in recorder.sections:
+        show(f"\n{one_line(title)}:\n{indented(recorder.secrets.hide(text), '  ')}")
 
 
 def _list_tests(plan: Plan) -> int:

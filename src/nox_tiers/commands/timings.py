@@ -13,7 +13,8 @@ from nox_tiers.records.timings import Timings
 from nox_tiers.records.units import count_of, show_duration
 from nox_tiers.reports.text import show, table
 from nox_tiers.results import timings
-from nox_tiers.results.folders import find_folders, read_folder
+from nox_tiers.results.folders import RESULT, find_folders, read_folder
+from nox_tiers.results.foreign_timings import read_foreign
 from nox_tiers.results.storage import to_json
 
 
@@ -22,9 +23,9 @@ def main(call: Call) -> int:
     parser.add_argument(
         "sources",
         nargs="*",
-        metavar="DIR",
+        metavar="SOURCE",
         type=Path,
-        help="run folders; default: what local runs have learned",
+        help="a run's folder, JUnit XML or .test_durations; default: what local runs learned",
     )
     parser.add_argument("--update", action="store_true", help=f"write {COMMITTED_TIMINGS}")
     parser.add_json()
@@ -32,7 +33,15 @@ def main(call: Call) -> int:
     root = call.project.root
     known = timings.read_committed(root)
     fresh = Timings() if options.sources else timings.or_none(timings.read_learned, root, warn)
-    for folder in find_folders(options.sources):
+    foreign = [path for path in options.sources if path.is_file() and path.name != RESULT]
+    for path in foreign:
+        found, strangers = read_foreign(path, root)
+        timings.absorb(fresh, found)
+        if strangers:
+            warn(
+                f"{path}: left out {count_of(strangers, 'case')} whose file is not in this project"
+            )
+    for folder in find_folders(path for path in options.sources if path not in foreign):
         timings.absorb(fresh, timings.timings_in(read_folder(folder)))
     timings.absorb(known, fresh)
     if options.update:

@@ -47,8 +47,9 @@ def load_project(root: Path, *, locking: bool = False) -> Project:
                 origins.setdefault((kind.__name__, name), declaration._origin)
         return found
 
-    quarantines = (reader.quarantine(d) for d in declarations if isinstance(d, types.Quarantine))
-    steps = (reader.step(d) for d in declarations if isinstance(d, types.Step))
+    def every(kind: type[D], read: Callable[[D], S | None]) -> tuple[S, ...]:
+        return tuple(filter(None, (read(each) for each in declarations if isinstance(each, kind))))
+
     project = Project(
         root,
         tiers=by_name(types.Tier, reader.tier),
@@ -56,8 +57,9 @@ def load_project(root: Path, *, locking: bool = False) -> Project:
         suites=by_name(types.Suite, reader.suite),
         models=by_name(types.Model, reader.model, "id"),
         environments=by_name(types.Environment, reader.environment),
-        quarantines=tuple(filter(None, quarantines)),
-        steps=tuple(filter(None, steps)),
+        quarantines=every(types.Quarantine, reader.quarantine),
+        allows=every(types.Allow, reader.allow),
+        steps=every(types.Step, reader.step),
         origins=origins,
     )
     if whole:  # else a name may be unknown only because its module broke

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from nox_tiers.declare import types, values
 from nox_tiers.declare.mistakes import Mistakes
@@ -22,7 +22,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     field: read
     for fields, read in (
         ("name id", values.name),
-        ("accelerator label queue reason revision test", lambda v: values.text(v).strip()),
+        ("accelerator label queue reason revision test subject", lambda v: values.text(v).strip()),
         ("environment", values.reference),
         ("includes tiers after models hardware", values.each(values.reference)),
         ("abilities", values.abilities),
@@ -33,7 +33,7 @@ _READERS: dict[str, Callable[[object], object]] = {
         ("paths", values.each(values.path)),
         ("sources", values.each(values.source)),
         ("budget timeout test_timeout", values.time_limit),
-        ("startup", values.pause),
+        ("startup start_gap", values.pause),
         ("memory reserve size max_model_size", parse_size),
         ("devices reruns", values.number_from(0)),
         ("capacity parallel max_len", values.number_from(1)),
@@ -46,6 +46,7 @@ _READERS: dict[str, Callable[[object], object]] = {
         ("on", values.one_of("pull_request", "merge", "schedule")),
         ("shard_by", values.one_of("time", "hash")),
         ("isolate", values.one_of("file", "test")),
+        ("kind", values.one_of(*get_args(specs.FindingKind))),
         ("shards", values.shards),
         ("step", values.step),
         ("build", values.function),
@@ -169,3 +170,7 @@ class Reader:
     def step(self, step: types.Step) -> specs.StepSpec | None:
         found = self._fields(step)
         return specs.StepSpec(origin=step._origin, **found) if found else None
+
+    def allow(self, allow: types.Allow) -> specs.AllowSpec | None:
+        found = self._fields(allow)
+        return specs.AllowSpec(**found) if found else None

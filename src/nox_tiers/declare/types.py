@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nox_tiers.declare.origins import Declaration
+from nox_tiers.records.project import FindingKind
 
 Paths = Sequence[str | PathLike[str]]
 Variables = Mapping[str, str | int]
@@ -47,6 +48,7 @@ class Hardware(Declaration):
     memory: str | None = None
     share: bool = True
     reserve: str | None = None
+    start_gap: str | None = None
     marks: str | None = None
     env: Variables | None = None
     environment: str | None = None
@@ -180,3 +182,12 @@ class Step(Declaration):
     step: Mapping[str, Any]
     _: KW_ONLY
     tiers: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Allow(Declaration):
+    """A finding of `nox -s audit` that is accepted, and why."""
+
+    kind: FindingKind
+    subject: str
+    reason: str

@@ -21,6 +21,17 @@ def find_memory(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def available_memory(root: Path = Path("/")) -> int:
+    """RAM that can still be had, counting file cache as free."""
+    room = [psutil.virtual_memory().available]
+    for cgroup in _cgroups("memory", root):
+        limit = _read(cgroup / "memory.max") or _read(cgroup / "memory.limit_in_bytes")
+        used = re.search(r"^(?:anon|total_rss) (\d+)", _read(cgroup / "memory.stat"), re.MULTILINE)
+        if limit.isdecimal() and used:
+            room.append(int(limit) - int(used[1]))
+    return min(room)
+
+
 def find_cores(memory: int, root: Path = Path("/")) -> tuple[Device, ...]:
     """One device for each core, with an equal share of `memory`."""
     cores, scope = _affinity(), ""

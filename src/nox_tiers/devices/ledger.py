@@ -10,8 +10,9 @@ import getpass
 import json
 import os
 import socket
+import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -21,10 +22,12 @@ from filelock import FileLock, Timeout
 
 from nox_tiers.processes import presence
 from nox_tiers.records.errors import MachineFault
+from nox_tiers.records.paths import slug
 
 PORTS_EACH = 16
 _PORTS = range(20_000, 29_488, PORTS_EACH)  # below torch's 29500 and the ephemeral range
 _DEFAULT_FOLDER = "/tmp/nox-tiers-leases"  # not TMPDIR, which differs between users
+_MOST_BOOKINGS = 256
 _LOCK_SECONDS = 60.0  # it is held for milliseconds, unless its holder is suspended
 
 
@@ -109,6 +112,19 @@ class Ledger:
             json.dump(asdict(entry), file)
         self._known[path.name] = entry
         return Held(entry, path, presence.hold(path))
+
+    def book_start(self, devices: Iterable[str], gap: float) -> float:
+        """Seconds until our turn to start an engine on these devices, `gap` after the last."""
+        files = [self.folder / f"{slug(device)}.next-start" for device in devices]
+        now = time.time()
+        # A time far ahead is from before the clock was set back.
+        booked = (file.stat().st_mtime for file in files if file.exists())
+        turn = max([now, *(each for each in booked if each < now + _MOST_BOOKINGS * gap)])
+        for file in files:
+            file.unlink(missing_ok=True)  # only its owner could set its time
+            file.touch(exist_ok=False)
+            os.utime(file, (turn + gap, turn + gap))
+        return turn - now
 
     def with_ports(self, entry: Entry) -> Entry:
         """Give the entry a block of ports that no lease has and nothing listens on."""

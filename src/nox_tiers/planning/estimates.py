@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
 from math import fsum
 
-from nox_tiers.records.timings import FileTimings, HardwareTimings, Timings
+from nox_tiers.records.paths import PathIndex
+from nox_tiers.records.timings import ANY_HARDWARE, FileTimings, HardwareTimings, Timings
 
 _GUESSED_TEST = 1.0
 _GUESSED_START = 0.5
@@ -19,7 +22,8 @@ class Estimates:
             (name, each) for source in sources for name, each in sorted(source.hardware.items())
         ]
         self._groups: list[HardwareTimings] = [
-            each for _, each in sorted(groups, key=lambda group: group[0] != hardware)
+            each
+            for _, each in sorted(groups, key=lambda g: (g[0] != hardware, g[0] == ANY_HARDWARE))
         ]
         self._files: dict[str, FileTimings] = {}
         self._guesses: dict[str, float] = {}
@@ -27,17 +31,31 @@ class Estimates:
         times = [seconds for file in known.values() for seconds in file.tests.values()]
         self._typical = _mean(times) if times else _GUESSED_TEST
 
-    def _file(self, file: str) -> FileTimings:
+    def of_file(self, file: str) -> FileTimings:
         if file not in self._files:
             found = [group.files[file] for group in self._groups if file in group.files]
             tests = {name: time for each in reversed(found) for name, time in each.tests.items()}
-            self._files[file] = FileTimings(found[0].setup if found else 0.0, tests)
+            self._files[file] = replace(found[0], tests=tests) if found else FileTimings()
             self._guesses[file] = _mean(tests.values()) if tests else self._typical
         return self._files[file]
 
+    @cached_property
+    def files(self) -> PathIndex:
+        return PathIndex(file for group in self._groups for file in group.files)
+
+    @cached_property
+    def _tiers(self) -> set[str]:
+        return {tier for group in self._groups for f in group.files.values() for tier in f.tiers}
+
+    def tests_in(self, file: str, tier: str) -> Collection[str]:
+        """Those that the tier was seen to run; all, if it or the file was never seen in a run."""
+        timings = self.of_file(file)
+        seen = tier in self._tiers and timings.tiers
+        return timings.tiers.get(tier, ()) if seen else timings.tests
+
     def measured(self, test_id: str) -> float | None:
         file, _, name = test_id.partition("::")
-        return self._file(file).tests.get(name)
+        return self.of_file(file).tests.get(name)
 
     def are_measured(self, ids: Sequence[str]) -> bool:
         """A few new tests do not turn a file's timings into guesses."""
@@ -48,7 +66,7 @@ class Estimates:
         return self._guesses[test_id.partition("::")[0]] if seconds is None else seconds
 
     def setup(self, file: str) -> float:
-        return self._file(file).setup
+        return self.of_file(file).setup
 
     def start(self, suite: str) -> float:
         return next((g.starts[suite] for g in self._groups if suite in g.starts), _GUESSED_START)

@@ -39,12 +39,16 @@ def suites_of(project: Project) -> Mapping[str, SuiteSpec]:
 
 
 def jobs_of(project: Project, tier: TierSpec, pytest_args: Sequence[str] = ()) -> list[Job]:
+    return [job for job in every_job_of(project, tier, pytest_args) if job.parts]
+
+
+def every_job_of(project: Project, tier: TierSpec, pytest_args: Sequence[str] = ()) -> list[Job]:
+    """Those with no parts too, of suites that only gather others."""
     covered = with_included(tier.name, project.tiers)
     return [
-        job
+        _resolve(project, tier, covered, suite, target, pytest_args)
         for suite in suites_of(project).values()
         for target in _targets_in(project, suite, covered)
-        if (job := _resolve(project, tier, covered, suite, target, pytest_args)).parts
     ]
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from nox_tiers.planning.jobs import split_filters
-from nox_tiers.records.errors import UserError
 from nox_tiers.records.job import Job, Part, Request
 from nox_tiers.records.paths import Scope, may_overlap
 
@@ -29,7 +28,7 @@ def _narrow(job: Job, request: Request, failed: Mapping[str, Sequence[str]] | No
             return replace(job, parts=())
         uncollected = {job.setup_id, *(job.label(part) for part in job.parts if not part.command)}
         paths = paths if uncollected.intersection(ids) else ids
-    wanted = [part for part in job.parts if _is_wanted(job, part, paths, request)]
+    wanted = [part for part in job.parts if is_wanted(job, part, paths, request)]
     parts = []
     for part in job.parts:
         if part in wanted:
@@ -39,7 +38,7 @@ def _narrow(job: Job, request: Request, failed: Mapping[str, Sequence[str]] | No
     return replace(job, parts=tuple(parts))
 
 
-def _is_wanted(job: Job, part: Part, paths: Sequence[str], request: Request) -> bool:
+def is_wanted(job: Job, part: Part, paths: Sequence[str], request: Request) -> bool:
     if not part.command:
         tests = [path for path in paths if not _names_a_command(job, path)]
         return not paths or any(may_overlap(a, b) for a in tests for b in part.paths or ["."])
@@ -58,12 +57,6 @@ def _names_a_command(job: Job, path: str) -> bool:
 
 def _holds(expression: str, is_true: Callable[[str], bool]) -> bool:
     tokens = re.findall(r"[^\s()]+(?:\([^()]*=[^()]*\))?|[()]", expression)
-    python = " ".join(
-        t if t in ("and", "or", "not", "(", ")") else f"{is_true(t)}&1" for t in tokens
-    )
-    try:
-        return bool(eval(python, {"__builtins__": {}}))  # only True, False and operators are left
-    except (SyntaxError, TypeError):
-        raise UserError(
-            f'"{expression}" is no -k or -m expression; join words with and, or, not'
-        ) from None
+    python = " ".join(t if t in ("and", "or", "not", "(", ")") else f"{is_true(t)}" for t in tokens)
+    # Checked as it was read, and only True, False and operators are left.
+    return bool(eval(python, {"__builtins__": {}}))

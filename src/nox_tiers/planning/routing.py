@@ -38,6 +38,10 @@ class Routing:
     admitted: list[Admitted] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
     demands: dict[str, Demand] = field(default_factory=dict)  # of all its own tests, anywhere
+    passed_on: dict[str, Job] = field(default_factory=dict)  # to an included suite or another size
+    misfits: set[str] = field(default_factory=set)  # errors, for fitting no size
+    modelless: set[str] = field(default_factory=set)  # errors, for lack of a model
+    in_other_sizes: int = 0
     notes: list[str] = field(default_factory=list)
     undeclared_model: bool = False
 
@@ -46,6 +50,7 @@ class _Fit(NamedTuple):
     demand: Demand
     models: tuple[str, ...] = ()
     problem: str | None = None
+    lacks_model: bool = False
     undeclared_model: bool = False
 
 
@@ -55,20 +60,20 @@ def route(
     models: Mapping[str, ModelSpec],
     *,
     sizes: Sequence[tuple[Job, Manifest]] = (),
-    included: Sequence[Manifest] = (),
+    included: Sequence[tuple[Job, Manifest]] = (),
 ) -> Routing:
     """`sizes` are the job's siblings, and `included` what its included suites select."""
     job = placement.job
-    taken = {test.id for other in included for test in other.tests}
-    taken |= {verdict.id for other in included for verdict in other.verdicts}
+    taken = {test.id: owner for owner, other in included for test in other.tests}
+    taken |= {verdict.id: owner for owner, other in included for verdict in other.verdicts}
     own = _Size(job, manifest.tests, models)
     others: dict[Job, list[Test]] = {}
     for sibling, collected in sizes:
         others.setdefault(sibling, []).extend(collected.tests)
     family = [own, *(_Size(sibling, tests, models) for sibling, tests in others.items())]
     family.sort(key=lambda size: (size.job.optional, size.rank))
-    routing = Routing(verdicts=_own_verdicts(job, manifest, sizes, taken), notes=own.notes)
-    claim_here = cache(lambda demand: _claim_here(demand, placement))
+    routing = Routing(verdicts=_own_verdicts(job, manifest, sizes, set(taken)), notes=own.notes)
+    claim_for = cache(lambda demand: claim_here(demand, placement))
     elsewhere = set()
     on_gpus = job.hardware is AS_FOUND and placement.pool[0].vendor != "cpu"
     as_found = len(fit.most_for_one_test(job.hardware, placement.pool)) if on_gpus else 1
@@ -76,14 +81,18 @@ def route(
         size, found = _destination(test.id, family, as_found)
         if size is not own or test.id in taken:
             elsewhere.add(test.bond)
+            routing.passed_on[test.id] = taken.get(test.id, size.job)
+            routing.in_other_sizes += test.id not in taken and not test.skipped
             continue
         routing.demands[test.id] = found.demand
         if placement.unavailable:
             routing.verdicts.append(Verdict(test.id, "unavailable", placement.unavailable))
         elif problem := test.mistake or found.problem:
             routing.verdicts.append(Verdict(test.id, "error", problem))
+            if not test.mistake:
+                (routing.modelless if found.lacks_model else routing.misfits).add(test.id)
             routing.undeclared_model |= found.undeclared_model
-        elif isinstance(claim := claim_here(found.demand), str):
+        elif isinstance(claim := claim_for(found.demand), str):
             routing.verdicts.append(Verdict(test.id, "unavailable", claim))
         else:
             routing.admitted.append(Admitted(test, claim, found.models))
@@ -102,7 +111,8 @@ class _Size:
         group = job.hardware
         self.rank = (group.devices or float("inf"), group.memory or float("inf"), group.name)
         self.notes: list[str] = []
-        self.tests = {test.id: test for test in tests}
+        # A skip mark is how a test does without a gated or huge model.
+        self.tests = {t.id: t._replace(models=()) if t.skipped and t.models else t for t in tests}
         self._models = models
         self.fit = cache(self._fit)
         self.bonded: dict[str, set[Demand | None]] = {}
@@ -125,7 +135,7 @@ class _Size:
             limits = ModelLimits.of(self.job, demand.devices)
             chosen = tuple(choose_model(each, self._models, limits).id for each in requests)
         except UserError as error:
-            return _Fit(demand, (), str(error), isinstance(error, UndeclaredModel))
+            return _Fit(demand, (), str(error), True, isinstance(error, UndeclaredModel))
         if fit.fits_group(demand, group) or not (demand.cpu or group.accelerator):
             return _Fit(demand, chosen)
         return _Fit(
@@ -165,7 +175,7 @@ def _destination(test_id: str, family: Sequence[_Size], as_found: int) -> tuple[
     return top, top.fit(top.demand(test, unmarked), test.models)
 
 
-def _claim_here(demand: Demand, placement: Placement) -> Claim | str:
+def claim_here(demand: Demand, placement: Placement) -> Claim | str:
     """The claim on this machine's devices, or why there is none."""
     group, pool = placement.job.hardware, placement.pool
     if not demand.devices:

@@ -29,7 +29,9 @@ def widest_first(state: State) -> list[Chunk]:
 
     def key(chunk: Chunk) -> tuple[bool, int, bool, float]:
         lane = chunk.batch.lane
-        return lane.exclusive, -lane.devices, bool(lane.memory), -chunk.seconds
+        if lane.exclusive:  # one at a time, so no order is faster than the collection's
+            return True, 0, False, 0.0
+        return False, -lane.devices, bool(lane.memory), -chunk.seconds
 
     return sorted(state.order(), key=key)
 
@@ -111,7 +113,7 @@ def plan(state: State) -> int:
     """Order the waiting chunks now. Returns the further effort that the work is worth."""
     chunks = widest_first(state)
     state.reorder(chunks)
-    measured = sum(chunk.seconds for chunk in chunks if chunk.batch.measured)
+    measured = sum(c.seconds for c in chunks if c.batch.measured and not c.batch.lane.exclusive)
     if not 1 < len(chunks) <= _MOST_CHUNKS or 2 * measured < sum(c.seconds for c in chunks):
         return 0
     seconds = simulate(state.with_order(chunks))[0] - state.now

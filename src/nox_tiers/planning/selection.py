@@ -95,6 +95,7 @@ def place(jobs: Sequence[Job], machine: Machine, *, named: bool) -> list[Placeme
         for job in jobs:
             if problem := fit.shortfall(job.hardware, machine):
                 remedy = "use such a machine, or leave out the group to run what fits here"
+                problem += ", as NOX_TIERS_DEVICES declares" * machine.declared
                 raise MachineFault("; ".join([problem, *machine.notes, remedy]))
         return [Placement(job, fit.matching(job.hardware, machine)) for job in jobs]
     suites: dict[tuple[str, str], dict[object, list[Job]]] = {}

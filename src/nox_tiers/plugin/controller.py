@@ -12,12 +12,14 @@ import pytest
 
 from nox_tiers.plugin import xdist_adapter
 from nox_tiers.plugin.describing import by_id, describe
+from nox_tiers.plugin.probing import probe
 from nox_tiers.plugin.role import Role
 from nox_tiers.plugin.tree import output_of, text_of
 from nox_tiers.processes.link import Link, Packet
 from nox_tiers.records.manifest import MOST_TESTS, Manifest, Verdict
-from nox_tiers.records.messages import Attach, Collect, Collected, Finish
+from nox_tiers.records.messages import Attach, Collect, Collected, Collecting, Finish
 from nox_tiers.records.paths import Scope, covers, file_of
+from nox_tiers.records.result import Outcome
 
 
 def main(link: Link, _files: Sequence[int]) -> int:
@@ -80,7 +82,8 @@ class Controller(Role):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._announce(None)
+        self.send(Collecting(None))
+        self.strays.end_those_of_imports()
         self.send(Collected(self._manifest(session)))
         failures = self._host_workers(session) if self._order.workers else 0
         # The exit status is then pytest's own word on all else, such as a coverage floor.
@@ -101,6 +104,7 @@ class Controller(Role):
             env={
                 k: v for k, v in os.environ.items() if v not in (self._env.get(k), imported.get(k))
             },
+            probed={} if self._order.probes is None else probe(items, self._order.probes),
             maxfail=self.maxfail,
             uncaptured=session.config.getoption("capture") in ("no", "tee-sys"),
         )
@@ -112,7 +116,8 @@ class Controller(Role):
                 if report.skipped:
                     yield Verdict(name, "skipped", text_of(report))
                 else:
-                    yield Verdict(name, "error", text_of(report) + output_of(report))
+                    outcome: Outcome = "crashed" if name in self.tree.exited else "error"
+                    yield Verdict(name, outcome, text_of(report) + output_of(report))
         seen: dict[str, list[str]] = {}
         for item in self._seen if self._named_tests else ():
             seen.setdefault(self.ids.file_of(item), []).append(self.ids.of(item))

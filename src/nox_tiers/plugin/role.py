@@ -7,13 +7,15 @@ import os
 import sys
 import traceback
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pytest
 
 from nox_tiers.plugin import handover, warm_up
+from nox_tiers.plugin.joint_coverage import leave_reports_to_the_run
+from nox_tiers.plugin.strays import Strays
 from nox_tiers.plugin.tree import Ids, Tree
 from nox_tiers.processes.link import Link
 from nox_tiers.records.messages import Capturing, Collecting, Done, PytestRun, Summary
@@ -30,7 +32,8 @@ class Role:
     def __init__(self, link: Link, run: PytestRun) -> None:
         self.link, self.run = link, run
         self.ids = Ids(run.root)
-        self.tree = Tree(self.ids, self.wants, self._announce)
+        self.tree = Tree(self.ids, self.wants, self._importing)
+        self.strays = Strays()
         self.maxfail = 0
         self._status = int(pytest.ExitCode.INTERNAL_ERROR)
         self._pid = os.getpid()
@@ -46,9 +49,10 @@ class Role:
         with suppress(ConnectionError):  # nox is gone, and the keeper is about to end us
             self.link.send(message, files)
 
-    def _announce(self, file: str | None) -> None:
+    def _importing(self, file: str) -> AbstractContextManager[None]:
         self.share_captures()
         self.send(Collecting(file))
+        return self.strays.importing()
 
     def share_captures(self) -> None:
         """Call it while pytest is capturing."""
@@ -92,6 +96,11 @@ class Role:
         self._status = int((yield from self._logging_failure()))
         return self._status
 
+    @pytest.hookimpl(trylast=True, specname="pytest_sessionstart")
+    def pytest_share_coverage(self, session: pytest.Session) -> None:
+        if self.run.joint_coverage:
+            leave_reports_to_the_run(session.config)
+
     def _logging_failure(self) -> Generator[None, T, T]:
         try:
             return (yield)
@@ -101,12 +110,13 @@ class Role:
             raise
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_terminal_summary(self) -> Generator[None]:
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
         sys.stdout.flush()
         start = os.fstat(self._log).st_size
         yield
         sys.stdout.flush()
-        self.send(Summary(start, os.fstat(self._log).st_size))
+        warnings = {each.message for each in terminalreporter.stats.get("warnings", ())}
+        self.send(Summary(start, os.fstat(self._log).st_size, len(warnings)))
 
 
 def arguments_for(run: PytestRun) -> list[str]:

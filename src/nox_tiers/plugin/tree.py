@@ -6,6 +6,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import pytest
@@ -38,13 +39,17 @@ class Tree:
     """A plugin. `wanted` says which files to import during pytest's own collection."""
 
     def __init__(
-        self, ids: Ids, wanted: Callable[[str], bool], announce: Callable[[str | None], None]
+        self,
+        ids: Ids,
+        wanted: Callable[[str], bool],
+        importing: Callable[[str], AbstractContextManager[None]],
     ) -> None:
-        self._ids, self._wanted, self._announce = ids, wanted, announce
+        self._ids, self._wanted, self._importing = ids, wanted, importing
         self._folders: dict[pytest.Collector, pytest.CollectReport] = {}
         self._forced: str | None = None
         self.put_off: dict[str, dict[type, pytest.Collector]] = {}
         self.problems: dict[str, pytest.CollectReport] = {}
+        self.exited: set[str] = set()  # problems that are calls of pytest.exit
         self.import_env: dict[str, str] = {}  # what test modules set as they were imported
 
     @pytest.hookimpl(tryfirst=True)
@@ -70,9 +75,9 @@ class Tree:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         name = self._ids.of(collector)
         if isinstance(collector, pytest.File) and self._imports(name):
-            self._announce(name)
             env = os.environ.copy()
-            report = yield from _seeded()
+            with self._importing(name):
+                report = yield from _seeded()
             self.import_env |= {k: v for k, v in os.environ.items() if env.get(k) != v}
         elif isinstance(collector, pytest.Class):
             report = yield from _seeded()
@@ -82,6 +87,9 @@ class Tree:
             self._folders[collector] = report
         if not report.passed:
             self.problems[name] = report
+            error = getattr(getattr(report, "call", None), "excinfo", None)
+            if error and error.errisinstance(pytest.exit.Exception):
+                self.exited.add(name)
         return report
 
     def collect(self, session: pytest.Session, file: str) -> list[pytest.Item]:

@@ -18,7 +18,6 @@ from nox_tiers.plugin.entry import MODEL_SOURCE
 from nox_tiers.plugin.marks import model_requests
 from nox_tiers.plugin.outcomes import POISONED, Outcomes
 from nox_tiers.plugin.role import Role
-from nox_tiers.plugin.strays import Strays
 from nox_tiers.plugin.tree import text_of
 from nox_tiers.processes.link import Link
 from nox_tiers.records import messages as m
@@ -27,10 +26,7 @@ from nox_tiers.records.model import LocalModel, ModelRequest
 from nox_tiers.records.paths import covers
 from nox_tiers.records.result import FAILING
 
-_MARK_IT = (
-    "Mark the test with the devices that it needs, as in @pytest.mark.devices(2), and keep ids "
-    "free of values that differ between processes."
-)
+_MARK_IT = "Mark the test with the devices that it needs, as in @pytest.mark.devices(2)."
 
 
 def main(link: Link, pipes: Sequence[int]) -> int:
@@ -60,23 +56,30 @@ class Worker(Role):
         self._work = work
         self._masks = {name: os.environ.get(name) for name in (*MASK_VARIABLES, ROCR_MASK)}
         self._outcomes = Outcomes(on_rerun=lambda: self.send(m.Started(self._current)))
-        self._strays = Strays()
         self._reporting = xdist_adapter.Reporting()
         self._collected: list[pytest.Item] = []
         self._items: dict[str, pytest.Item] = {}
         self._current = ""
+        self._quiet_log = False  # pytest would write only dots to it
         self._tasks: deque[m.Task] = deque()
         self._chunk_ends = False
         self._finish: m.Finish | None = None
         self._models: dict[ModelRequest, LocalModel] = {}
+        self._asked: dict[ModelRequest, None] = {}
         self._asking = threading.Lock()
 
     def install(self) -> None:
         super().install()
-        handover.waiting += [self._outcomes, self._strays, self._reporting]
+        handover.waiting += [self._outcomes, self.strays, self._reporting]
 
     def wants(self, file: str) -> bool:
         return file in self._work.files
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        # pytest-cov would begin by erasing what earlier workers have saved.
+        early_config.known_args_namespace.cov_append = True
+        return (yield)
 
     def configure_options(self, config: pytest.Config) -> None:
         config.stash[MODEL_SOURCE] = self._get_model
@@ -86,8 +89,9 @@ class Worker(Role):
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config = session.config
-        shown = config.getoption("capture") in ("no", "tee-sys") and not self._work.alone
-        if shown and config.pluginmanager.has_plugin("terminalreporter"):
+        shown = config.getoption("capture") in ("no", "tee-sys")
+        self._quiet_log = not shown and not self._work.alone and config.option.verbose < 1
+        if shown and not self._work.alone and config.pluginmanager.has_plugin("terminalreporter"):
             config.get_terminal_writer()._file = Path(os.devnull).open("w")  # noqa: SIM115
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -100,7 +104,7 @@ class Worker(Role):
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._index(session.items)
-        self._strays.own_all()
+        self.strays.own_the_rest()
         self.send(m.Ready())
         end = _EndOfChunk.from_parent(session, name="end of chunk")
         while self._wait_for_tasks():
@@ -108,7 +112,8 @@ class Worker(Role):
                 self._run_next(session, end)
             if self._chunk_ends and not self._tasks and not self._finish:
                 self._chunk_ends = False
-                self.send(m.ChunkDone(self._strays.find()))
+                self._asked.clear()
+                self.send(m.ChunkDone(self.strays.find()))
         self.send(m.TornDown(_tear_down(session, None)))
         assert self._finish
         session.testsfailed = self._finish.failures
@@ -178,9 +183,14 @@ class Worker(Role):
             self._models |= dict(zip(model_requests(item), task.models, strict=False))
         os.environ.update(task.env)
         self._reporting.announce(item)
+        if self._quiet_log:
+            os.write(self._log, f"\n{task.id} ".encode(errors="replace"))
         self._outcomes.begin()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        return self._outcomes.finish(task.id)
+        finished = self._outcomes.finish(task.id)._replace(asked_for=tuple(self._asked))
+        for marked in model_requests(item) if task.models else ():
+            self._asked.pop(marked, None)  # this test's own, and not its file's
+        return finished
 
     def _await_word(self) -> None:
         while not self._finish and not isinstance(self._take_order(wait=True), m.Proceed):
@@ -193,7 +203,10 @@ class Worker(Role):
             if covers(name, task.id):
                 did = "skipped itself" if report.skipped else "failed"
                 return f"{name} {did} only in its worker: {text_of(report)}\n{_MARK_IT}"
-        return f"its worker, which sees only its own devices, collected no such test. {_MARK_IT}"
+        return (
+            f"its worker, which sees only its own devices, collected no such test. {_MARK_IT} "
+            "Or else keep its id free of values that differ between processes."
+        )
 
     def _changed_mask(self) -> str | None:
         """Only by imports: a test may well change it for the processes that it starts."""
@@ -209,6 +222,7 @@ class Worker(Role):
 
     def _get_model(self, request: ModelRequest) -> LocalModel:
         with self._asking, self._outcomes.paused():
+            self._asked[request] = None
             if request not in self._models:
                 self.send(m.ModelWanted(request))
                 while not isinstance(reply := self._take_order(wait=True), m.ModelReply):
@@ -223,7 +237,10 @@ class Worker(Role):
     def pytest_keyboard_interrupt(
         self, excinfo: pytest.ExceptionInfo[BaseException]
     ) -> Generator[None]:
-        os.write(self._log, f"\n{excinfo.exconly()}\n".encode(errors="replace"))
+        # No report will be made of what the test printed.
+        sections = getattr(self._items.get(self._current), "_report_sections", ())
+        printed = "".join(text for _, _, text in sections)
+        os.write(self._log, f"\n{printed}{excinfo.exconly()}\n".encode(errors="replace"))
         return (yield)
 
 

@@ -103,5 +103,9 @@ class Request:
     collect_only: bool = False
     last_failed: bool = False
     junit_copy: Path | None = None
+    swaps: Mapping[str, str] = field(default_factory=dict)  # models
+    changed: str | None = None  # a base, or "" for the default one
+    step: str | None = None  # the key of the generated step that this is
+    fail_fast: bool = False
     no_venv: bool = False
     prefix: str = ""

@@ -44,11 +44,23 @@ class Verdict(NamedTuple):
     message: str
 
 
+class Filter(NamedTuple):
+    option: str  # -m or -k
+    expression: str
+
+
+class Probed(NamedTuple):
+    fails: frozenset[Filter]
+    parameters: tuple[str, ...]  # each as name=value
+    always_skipped: bool
+
+
 @dataclass(frozen=True)
 class Manifest:
     tests: tuple[Test, ...] = ()
     verdicts: tuple[Verdict, ...] = ()
     files: tuple[str, ...] = ()  # found but not imported, where each is to get its own process
     env: Mapping[str, str] = field(default_factory=dict)  # what conftests set for their workers
+    probed: Mapping[str, Probed] = field(default_factory=dict)
     maxfail: int = 0
     uncaptured: bool = False  # -s

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from nox_tiers.records.job import Shard
-from nox_tiers.records.manifest import Manifest
+from nox_tiers.records.manifest import Filter, Manifest
 from nox_tiers.records.model import LocalModel, ModelRequest
 from nox_tiers.records.result import Outcome
 
+COVERAGE_WISHES = "wanted.json"  # beside a part's data: what its pytest-cov was asked for
 MOST_TEXT = 1_000_000  # characters of any one text that leaves a worker
 
 
@@ -26,6 +27,7 @@ class PytestRun:
     keywords: tuple[str, ...]
     name: str  # for the part's own folders
     shard: Shard
+    joint_coverage: bool = False
 
 
 # To a controller.
@@ -37,6 +39,7 @@ class Collect:
     workers: int  # the most that it may get; with none, it only collects
     only_file: str | None = None
     list_files: bool = False  # find the files, and import none
+    probes: tuple[Filter, ...] | None = None  # to be evaluated for each test, and not applied
     crashed_files: frozenset[str] = frozenset()
 
 
@@ -108,6 +111,7 @@ class Summary(NamedTuple):
 
     start: int
     end: int
+    warnings: int
 
 
 class Done(NamedTuple):
@@ -141,6 +145,7 @@ class Finished(NamedTuple):
     fixture_seconds: float = 0.0
     session_seconds: float = 0.0
     trouble: Literal["out_of_memory", "poisoned"] | None = None
+    asked_for: tuple[ModelRequest, ...] = ()  # by its file's tests and fixtures so far
     halt: str = ""  # a plugin asks to stop the session
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import re
+from bisect import bisect_left
+from collections.abc import Iterable
 from functools import lru_cache
 
 
@@ -82,3 +84,25 @@ class Scope:
     def has_test(self, test_id: str) -> bool:
         paths = self._paths_in(file_of(test_id))
         return not self._paths or any(covers(path, test_id) for path in paths)
+
+
+class PathIndex:
+    """Many file names, to be searched by folder or glob without a look at each."""
+
+    def __init__(self, files: Iterable[str]) -> None:
+        self._files = frozenset(files)
+        self._sorted = sorted(self._files)
+
+    def __contains__(self, file: str) -> bool:
+        return file in self._files
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def under(self, path: str) -> list[str]:
+        place = file_of(path)
+        start = "" if (fixed := fixed_part(place)) == "." else fixed
+        near = self._sorted[
+            bisect_left(self._sorted, start) : bisect_left(self._sorted, start + "\U0010ffff")
+        ]
+        return [file for file in near if covers(place, file)]

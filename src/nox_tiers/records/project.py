@@ -45,6 +45,7 @@ class HardwareSpec:
     memory: int | None = None
     share: bool = True
     reserve: int = 0
+    start_gap: float = 0.0
     marks: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     environment: str | None = None
@@ -147,6 +148,25 @@ class QuarantineSpec:
     hardware: tuple[str, ...] = ()
 
 
+FindingKind = Literal[
+    "unselected",
+    "fits_nothing",
+    "always_skipped",
+    "optional_only",
+    "model",
+    "sources",
+    "quarantine",
+    "broken",
+]
+
+
+@dataclass(frozen=True)
+class AllowSpec:
+    kind: FindingKind
+    subject: str
+    reason: str
+
+
 @dataclass(frozen=True)
 class StepSpec:
     step: Mapping[str, Any]
@@ -165,6 +185,7 @@ class Project:
     models: Mapping[str, ModelSpec] = field(default_factory=dict)
     environments: Mapping[str, EnvironmentSpec] = field(default_factory=dict)
     quarantines: tuple[QuarantineSpec, ...] = ()
+    allows: tuple[AllowSpec, ...] = ()
     steps: tuple[StepSpec, ...] = ()
     origins: Mapping[tuple[str, str], Origin] = field(default_factory=dict)  # by kind and name
 

@@ -50,7 +50,11 @@ class Row:
     fixture_seconds: float = 0.0  # of `seconds`: setting up module and class fixtures
     session_seconds: float = 0.0  # of `seconds`: setting up session and package fixtures
     models: tuple[str, ...] = ()
+    swapped: bool = False  # one of them stands in for another
     resumed: bool = False  # carried forward from an earlier run
+    run: str = ""  # the id of the run that it came from
+    memory: int = 0  # its claim on each device; 0 is the whole device
+    peak_memory: int | None = None  # on any one device; None is not measured
 
     @property
     def key(self) -> RowKey:
@@ -112,6 +116,9 @@ class RunInfo:
     tiers: tuple[TierInfo, ...]
     jobs: tuple[JobInfo, ...]
     devices: tuple[str, ...] = ()
+    device_memory: tuple[int, ...] = ()
+    gpus: int = 0  # how many of `devices` are not cores
+    step: str = ""  # the key of the generated step that it is
     shard_id: int = 0
     num_shards: int = 1
     named_hardware: bool = False
@@ -120,7 +127,8 @@ class RunInfo:
     pytest_args: tuple[str, ...] = ()  # all others
     prefix: str = ""
     code: str = ""  # a digest of the project's files
-    may_be_empty: bool = False  # the tier is judged as a whole elsewhere
+    held: tuple[str, ...] = ()  # jobs that --changed left out
+    swaps: dict[str, str] = field(default_factory=dict)  # --swap-model
     format: int = FORMAT
 
 
@@ -134,7 +142,7 @@ class Selected:
     part: int
     ids: tuple[str, ...]
     digest: str = ""  # of the ids in all shards together
-    in_other_shards: int = 0  # tests that can run there
+    elsewhere: int = 0  # tests that can run in another shard, or on another size
 
 
 @dataclass(frozen=True)
@@ -163,6 +171,7 @@ class TierTime:
     seconds: float
     budget_seconds: float | None = None
     waits: dict[str, float] = field(default_factory=dict)  # beside the clock, by activity
+    device_seconds: float = 0.0  # of the GPUs in its machines, busy or not
 
 
 @dataclass(frozen=True)
@@ -175,6 +184,18 @@ class SuiteTime:
 
 
 @dataclass(frozen=True)
+class Swap:
+    """A test whose model was swapped, beside its last run without a swap."""
+
+    id: str
+    suite: str
+    outcome_before: Outcome | None
+    outcome: Outcome
+    seconds_before: float | None
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Result:
     format: int
     status: Status
@@ -184,4 +205,6 @@ class Result:
     suites: tuple[SuiteTime, ...] = ()
     faults: tuple[Fault, ...] = ()
     notes: tuple[str, ...] = ()
+    held: tuple[str, ...] = ()  # jobs that were left out on purpose, each with the reason
+    swaps: tuple[Swap, ...] = ()
     runs: tuple[Run, ...] = ()

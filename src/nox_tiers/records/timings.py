@@ -11,6 +11,9 @@ ANY_HARDWARE = "*"  # for times imported from other tools
 class FileTimings:
     setup: float = 0.0  # module and class fixtures, which each worker of the file repeats
     tests: dict[str, float] = field(default_factory=dict)  # by what follows the file in the id
+    devices: int | None = None  # the most that one of its tests took
+    memory: int = 0  # the most that one claimed on each; 0 is the whole device
+    tiers: dict[str, list[str]] = field(default_factory=dict)  # the tests that each one ran
 
 
 @dataclass

@@ -55,6 +55,10 @@ def parse_duration(value: object) -> float:
 
 
 def show_size(size: float) -> str:
+    """A size that was written in decimal units is shown as it was written."""
+    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6)):
+        if size >= scale and not size % (scale // 10) and size % (1 << 30):
+            return f"{size / scale:g}{unit}"
     for unit, scale in (("TiB", 1 << 40), ("GiB", GIB), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if size >= scale:
             return f"{size / scale:.1f}".removesuffix(".0") + unit

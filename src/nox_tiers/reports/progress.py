@@ -7,6 +7,7 @@ import sys
 from nox_tiers.records.result import Row
 from nox_tiers.records.units import show_duration
 from nox_tiers.reports.board import Board
+from nox_tiers.reports.rerun import named_suite
 from nox_tiers.reports.text import one_line, printable, show
 
 
@@ -22,15 +23,18 @@ class Lines:
         show(text, end="")
 
     def row(self, row: Row) -> None:
-        if row.outcome not in ("not_run", "unavailable") and not row.resumed:
+        if row.outcome != "not_run" and not row.resumed:
             self.say(self.describe(row))
 
     def describe(self, row: Row) -> str:
         selected = self.board.selected
         count = f"{self.board.outcomes.total():>{len(str(selected))}}/{selected}"
-        where = f" on {','.join(row.devices)}" if row.devices else ""
+        gpus = "GPU " if row.devices and not row.devices[0].startswith("cpu") else ""
+        where = ", ".join(filter(None, [named_suite(row), gpus + ",".join(row.devices)]))
         time = show_duration(row.seconds)
-        return f"[{count}] {row.outcome:<9} {time:>6}  {one_line(row.id)}  ({row.suite}{where})"
+        return f"[{count}] {row.outcome:<9} {time:>6}  {one_line(row.id)}" + (
+            f"  ({one_line(where)})" if where else ""
+        )
 
     def close(self) -> None:
         pass

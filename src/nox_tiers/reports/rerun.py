@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 
+from nox_tiers.records.project import ALL_TESTS, AS_FOUND
 from nox_tiers.records.result import Result, Row
 
 
@@ -19,6 +20,11 @@ def quote(word: str) -> str:
     )
 
 
+def named_suite(row: Row) -> str:
+    """Nothing, for a project that declares neither suites nor hardware."""
+    return "" if (row.suite, row.hardware) == (ALL_TESTS.name, AS_FOUND.name) else row.suite
+
+
 class Reruns:
     def __init__(self, result: Result) -> None:
         self._runs = {
@@ -32,6 +38,9 @@ class Reruns:
         whole_suite = row.id in (f"{row.suite}::setup", f"{row.suite}::part {row.part}")
         words = ["nox", "-s", (info.prefix if info else "") + row.tier, "--"]
         words += [] if whole_suite else [row.id]
-        words += ["--suite", row.suite]
+        words += ["--suite", row.suite] if named_suite(row) else []
         words += ["--hardware", row.hardware] if info and info.named_hardware else []
-        return " ".join(map(quote, [*words, *(info.pytest_args if info else ())]))
+        for old, new in info.swaps.items() if info else ():
+            words += ["--swap-model", f"{old}={new}"]
+        words += [word for word in (info.pytest_args if info else ()) if word != "-x"]
+        return " ".join(map(quote, words))

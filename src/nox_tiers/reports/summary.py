@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
+from nox_tiers.records.project import ALL_TESTS, AS_FOUND
 from nox_tiers.records.result import FAILING, Outcome, Result, Row, SuiteTime, TierTime
 from nox_tiers.records.units import count_of, show_duration
 from nox_tiers.records.wording import listing, shorten
 from nox_tiers.reports.junit import headline
-from nox_tiers.reports.rerun import Reruns
+from nox_tiers.reports.rerun import Reruns, named_suite
 from nox_tiers.reports.text import indented, one_line, printable, table
 from nox_tiers.results.verdict import is_over
 
@@ -35,15 +36,15 @@ def failures(result: Result, folder: Path | None = None) -> Iterator[tuple[str, 
     for row in rows[:_LISTED]:
         lines = [f"rerun: {reruns.command(row)}"]
         if row.message in shown or len(shown) >= _IN_FULL:
-            lines.insert(0, headline(row.message))
+            lines.insert(0, headline(row.message) + " (as above)" * (row.message in shown))
         else:
             shown.add(row.message)
             lines.insert(0, shorten(row.message, _MESSAGE) + "\n")
             if folder and row.worker and (log := folder / "logs" / f"{row.worker}.log").exists():
                 lines.append(f"log: {shown_path(log)}")
-        where = f"{row.suite} on {row.hardware}"
+        where = f" ({one_line(row.suite)} on {one_line(row.hardware)})" * bool(named_suite(row))
         yield (
-            f"{row.outcome.upper()} {one_line(row.id)} ({one_line(where)})",
+            f"{row.outcome.upper()} {one_line(row.id)}{where}",
             indented("\n".join(lines)),
         )
     if len(rows) > _LISTED:
@@ -59,12 +60,25 @@ def overview(result: Result) -> str:
         _by_reason("Not run", result.tests, "not_run"),
         _one_by_one("Flaky", result.tests, "flaky"),
         _one_by_one("Quarantined", result.tests, "quarantined"),
-        "\n".join(["Notes:", *(indented(note, "  ") for note in result.notes)])
-        if result.notes
-        else "",
+        _listed("Held", result.held),
+        _listed("Notes", result.notes),
+        _swap_table(result),
         clock_table(result),
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def _listed(title: str, lines: Sequence[str]) -> str:
+    return "\n".join([f"{title}:", *(indented(line, "  ") for line in lines)]) if lines else ""
+
+
+def _swap_table(result: Result) -> str:
+    rows = [["with the swapped model", "before", "", "now", ""]]
+    for swap in result.swaps[:_LISTED]:
+        before = "" if swap.seconds_before is None else show_duration(swap.seconds_before)
+        now = [swap.outcome, show_duration(swap.seconds)]
+        rows.append([swap.id, swap.outcome_before or "no earlier run", before, *now])
+    return table(rows, right=(2, 4)) if result.swaps else ""
 
 
 def _by_reason(title: str, rows: Iterable[Row], outcome: Outcome) -> str:
@@ -109,9 +123,9 @@ def against_budget(time: TierTime | SuiteTime) -> list[str]:
 
 
 def beside_the_clock(tier: TierTime) -> str:
-    return listing(
-        f"{show_duration(time)} {WAITS.get(kind, kind)}" for kind, time in tier.waits.items()
-    )
+    waits = [f"{show_duration(time)} {WAITS.get(kind, kind)}" for kind, time in tier.waits.items()]
+    paid = [f"{tier.device_seconds / 60:,.1f} device-minutes"] if tier.device_seconds else []
+    return listing(waits + paid)
 
 
 def clock_table(result: Result) -> str:
@@ -124,10 +138,11 @@ def clock_table(result: Result) -> str:
         lines.append([tier.name, "", *against_budget(tier), counts(rows)])
         for suite in (suite for suite in result.suites if suite.tier == tier.name):
             tally = counts(by_job.get((suite.tier, suite.name, suite.hardware), ()))
-            lines.append([f"  {suite.name}", suite.hardware, *against_budget(suite), tally])
-        if tier.waits:
+            if (suite.name, suite.hardware) != (ALL_TESTS.name, AS_FOUND.name):
+                lines.append([f"  {suite.name}", suite.hardware, *against_budget(suite), tally])
+        if beside_the_clock(tier):
             beside.append(f"Beside {one_line(tier.name)}'s wall-clock: {beside_the_clock(tier)}")
-    return "\n".join([table(lines, right=(2, 3, 4)), *beside])
+    return "\n".join([table(lines, right=(2, 3, 4)), *beside]) if result.tiers else ""
 
 
 def last_line(result: Result) -> str:
@@ -135,7 +150,7 @@ def last_line(result: Result) -> str:
     times: list[TierTime | SuiteTime] = [*result.tiers, *result.suites]
     over = [time.name for time in times if is_over(time)]
     warning = f", but over budget: {one_line(listing(over))}" if over and not reason else ""
-    return f"{result.status.upper()}{reason}{warning} ({counts(result.tests)})"
+    return f"{result.status.upper()} ({counts(result.tests)}){reason}{warning}"
 
 
 def shown_path(path: Path) -> str:

@@ -21,6 +21,7 @@ def covered(intervals: Iterable[Interval]) -> float:
 
 def tier_times(run: Run) -> list[TierTime]:
     times = []
+    paid = round(run.info.gpus * run.seconds, 3)
     for tier in run.info.tiers:
         spans = [span for span in run.spans if span.tier in (tier.name, None)]
         counted = [(span.start, span.end) for span in spans if span.activity in ON_THE_CLOCK]
@@ -31,7 +32,7 @@ def tier_times(run: Run) -> list[TierTime]:
             if (waited := covered(counted) - so_far) >= 0.05:
                 waits[activity] = round(waited, 3)
             so_far += waited
-        times.append(TierTime(tier.name, round(seconds, 3), tier.budget_seconds, waits))
+        times.append(TierTime(tier.name, round(seconds, 3), tier.budget_seconds, waits, paid))
     return times
 
 

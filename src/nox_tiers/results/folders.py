@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from nox_tiers.records.errors import UserError
@@ -38,26 +39,36 @@ def find_folders(places: Iterable[Path], besides: Path | None = None) -> list[Pa
     return found
 
 
-def merge(results: Sequence[Result], faults: Sequence[Fault] = ()) -> Result:
-    """A job that was run again counts once, by its latest attempt."""
+def latest_attempts(results: Sequence[Result]) -> list[Result]:
+    """A job that was run again counts once, as it ended last."""
+
+    def began(result: Result) -> float:
+        return max((run.info.began for run in result.runs), default=0)
+
     latest: dict[object, Result] = {}
-    for result in sorted(
-        results, key=lambda each: max((r.info.began for r in each.runs), default=0)
-    ):
-        work = frozenset(_work_of(run) for run in result.runs) or id(result)
-        latest.pop(work, None)
-        latest[work] = result
-    kept = list(latest.values())
+    for result in sorted(results, key=began):
+        latest[frozenset(map(_work_of, result.runs)) or id(result)] = result
+    return list(latest.values())
+
+
+def merge(
+    results: Sequence[Result], faults: Sequence[Fault] = (), *, may_be_empty: bool = False
+) -> Result:
+    kept = latest_attempts(results)
     runs = list({run.info.id: run for result in kept for run in result.runs}.values())
     rows: dict[RowKey, Row] = {}
     for row in (row for result in kept for row in result.tests):
         # Different runs that share a test are no attempts of each other, so a failure stands.
-        if row.key not in rows or rows[row.key].outcome not in FAILING:
+        if row.key not in rows or rows[row.key].outcome not in FAILING | {"not_run"}:
             rows[row.key] = row
     all_faults = [*faults, *_shard_faults(runs), *(f for each in kept for f in each.faults)]
     if any(not result.runs and result.status != "passed" for result in kept):
         all_faults.append(Fault("a result that did not pass has no record of its run"))
-    return judge(runs, list(rows.values()), all_faults, [n for each in kept for n in each.notes])
+    notes = [note for each in kept for note in each.notes]
+    held = tuple(dict.fromkeys(line for each in kept for line in each.held))
+    all_held = bool(held) and not any(run.info.jobs for run in runs)
+    merged = judge(runs, [*rows.values()], all_faults, notes, may_be_empty=may_be_empty or all_held)
+    return replace(merged, held=held, swaps=tuple(swap for each in kept for swap in each.swaps))
 
 
 def _work_of(run: Run) -> object:

@@ -56,17 +56,26 @@ def timings_in(result: Result) -> Timings:
     timings = Timings()
     setups: dict[tuple[str, str, str | None], float] = defaultdict(float)
     starts: dict[tuple[str, str], dict[str | None, float]] = {}
+    swapped = {run.info.id for run in result.runs if run.info.swaps}
     for span in (span for run in result.runs for span in run.spans if span.activity == "start"):
         if span.hardware and span.suite:
             starts.setdefault((span.hardware, span.suite), {})[span.worker] = span.end - span.start
     for row in result.tests:
-        if row.outcome not in ("passed", "xfailed", "skipped") or not row.attempts:
+        if (
+            row.outcome not in ("passed", "xfailed", "skipped")
+            or not row.attempts
+            or row.run in swapped
+        ):
             continue
         name, _, rest = row.id.partition("::")
         files = timings.hardware.setdefault(row.hardware, HardwareTimings()).files
         file = files.setdefault(name, FileTimings())
         own = row.seconds - row.fixture_seconds - row.session_seconds
         file.tests[rest] = round(max(0.0, own), 3)
+        whole = not row.memory or (file.devices is not None and not file.memory)
+        file.memory = 0 if whole else max(file.memory, row.memory)
+        file.devices = max(file.devices or 0, len(row.devices))
+        file.tiers.setdefault(row.tier, []).append(rest)
         setups[row.hardware, name, row.worker] += row.fixture_seconds
         file.setup = round(max(file.setup, setups[row.hardware, name, row.worker]), 3)
         if row.worker in (workers := starts.get((row.hardware, row.suite), {})):
@@ -93,6 +102,10 @@ def absorb(old: Timings, new: Timings, *, weight: float = 1.0) -> None:
             if 2 * len(fresh.tests) > len(file.tests) or fresh.setup > file.setup:
                 file.setup = round(weight * fresh.setup + (1 - weight) * file.setup, 3)
             blend(file.tests, fresh.tests)
+            if fresh.devices is not None:
+                file.devices, file.memory = fresh.devices, fresh.memory
+            for tier, tests in fresh.tiers.items():
+                file.tiers[tier] = sorted({*file.tiers.get(tier, ()), *tests})
 
 
 def learn(root: Path, result: Result) -> None:

@@ -50,7 +50,7 @@ def judge_events(events: Sequence[Event]) -> Result:
         rows,
         [event for event in events if isinstance(event, Fault)],
         [event.message for event in events if isinstance(event, Note)],
-        may_be_empty=info.may_be_empty or any(selected.in_other_shards for selected in selections),
+        may_be_empty=bool(info.step) or any(selected.elsewhere for selected in selections),
     )
 
 
@@ -76,8 +76,10 @@ def judge(
     may_be_empty: bool = False,
 ) -> Result:
     """Over several runs, each clock is that of the slowest."""
+    every_tier = [tier for run in runs for tier in clocks.tier_times(run)]
     tiers = {
-        t.name: t for t in sorted((t for r in runs for t in clocks.tier_times(r)), key=_seconds)
+        name: _slowest([tier for tier in every_tier if tier.name == name])
+        for name in dict.fromkeys(tier.name for tier in every_tier)
     }
     every_suite = [suite for run in runs for suite in clocks.suite_times(run)]
     suites = {(each.tier, each.name, each.hardware): each for each in every_suite}
@@ -90,10 +92,21 @@ def judge(
         suites=tuple(suites.values()),
         faults=tuple(dict.fromkeys(faults)),
         notes=tuple(dict.fromkeys(notes)),
+        held=tuple(line for run in runs for line in run.info.held),
         runs=tuple(runs),
     )
     status, reason = _status(result, may_be_empty)
     return replace(result, status=status, reason=reason)
+
+
+def _slowest(times: Sequence[TierTime]) -> TierTime:
+    """With the longest wait of each kind, and all the device time, of any of them."""
+    kinds = dict.fromkeys(kind for time in times for kind in time.waits)
+    return replace(
+        max(times, key=_seconds),
+        waits={kind: max(time.waits.get(kind, 0.0) for time in times) for kind in kinds},
+        device_seconds=round(sum(time.device_seconds for time in times), 3),
+    )
 
 
 def _seconds(time: TierTime | SuiteTime) -> float:
@@ -114,6 +127,8 @@ def _status(result: Result, may_be_empty: bool) -> tuple[Status, str]:
         return "error", result.faults[0].message.partition("\n")[0]
     if outcomes["not_run"]:
         return "error", f"{count_of(outcomes['not_run'], 'test')} did not run"
+    if not result.runs and not may_be_empty:
+        return "error", "there is no run to judge"
     ran = {row.tier for row in result.tests if row.outcome in PASSING | {"quarantined"}}
     for tier in (tier.name for tier in result.tiers if tier.name not in ran and not may_be_empty):
         if any(row.tier == tier for row in result.tests):

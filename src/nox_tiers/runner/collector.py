@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
+from nox_tiers.devices.cpu import available_memory
 from nox_tiers.planning import fit
 from nox_tiers.processes.launcher import Child, Template, describe_exit
 from nox_tiers.processes.orders import End, Exited, Spawn
@@ -17,13 +18,14 @@ from nox_tiers.records.manifest import Demand, Manifest, Reruns, Test, Verdict
 from nox_tiers.records.messages import Collect, Collected, Collecting, Done, PytestRun
 from nox_tiers.records.paths import slug
 from nox_tiers.records.project import STATE_FOLDER
-from nox_tiers.records.units import show_duration
+from nox_tiers.records.units import GIB, show_duration
 from nox_tiers.runner import variables
 from nox_tiers.runner.context import Context
 from nox_tiers.runner.processes import EXIT_SECONDS
 
 _LEAST_IMPORT_SECONDS = 30.0  # an engine's imports alone may outlast a short test_timeout
 _TURN_SECONDS = 10.0
+_RAM_FLOOR = 2 * GIB
 _MOST_CRASHES = 20
 
 
@@ -39,6 +41,10 @@ def deadline_in(seconds: float | None) -> float | None:
 @asynccontextmanager
 async def turn_to_start(context: Context) -> AsyncIterator[None]:
     """Only as many processes import at once as there are cores, unless one takes very long."""
+    # More workers are no help to a host that is about to swap, or to kill one.
+    floor = min(_RAM_FLOOR, context.machine.memory // 10)
+    while context.recorder.board.workers and available_memory() < floor:
+        await asyncio.sleep(0.5)
     await context.starts.acquire()
     timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, lambda: end_turn())
 
@@ -63,6 +69,7 @@ def pytest_run(context: Context, job: Job, part: Part) -> PytestRun:
     if not context.request.debugging:
         args += [f"--reruns={tier.reruns}"] if tier.reruns else []
         args += [f"--only-rerun={pattern}" for pattern in tier.only_rerun]
+    declared = [arg for arg in part.args if arg not in context.request.pytest_args]
     return PytestRun(
         root,
         (*args, *part.args),
@@ -72,6 +79,8 @@ def pytest_run(context: Context, job: Job, part: Part) -> PytestRun:
         part.keywords,
         name,
         context.request.shard,
+        # A suite that asks for coverage itself is judged by itself.
+        joint_coverage=context.several_pytests and not any(a.startswith("--cov") for a in declared),
     )
 
 
@@ -93,19 +102,27 @@ class Collector:
     template: Template
     pool: Sequence[Device]
     env: Mapping[str, str]
+    at_work: dict[Child, str | None]  # the file that each process is importing
 
     async def collect(self, workers: int) -> tuple[Manifest, Child | None]:
         """With `workers`, the controller stays, and is returned."""
         run = pytest_run(self.context, self.job, self.part)
+        probes = self.context.probes
         isolated = bool(self.job.suite.isolate)
-        manifest, controller = await self._survive(Collect(run, workers, list_files=isolated))
+        manifest, controller = await self._survive(
+            Collect(run, workers, list_files=isolated, probes=probes)
+        )
         if not isolated:
             return manifest, controller
-        alone = (self._alone(Collect(run, 0, only_file=file)) for file in manifest.files)
+        alone = (
+            self._alone(Collect(run, 0, only_file=file, probes=probes)) for file in manifest.files
+        )
         files = await asyncio.gather(*alone)
-        verdicts = (each for found in (manifest, *files) for each in found.verdicts)
+        every = (each for found in (manifest, *files) for each in found.verdicts)
         tests = tuple(test for found in files for test in found.tests)
-        return replace(manifest, tests=tests, verdicts=tuple(dict.fromkeys(verdicts))), controller
+        probed = {test: each for found in files for test, each in found.probed.items()}
+        verdicts = tuple(dict.fromkeys(every))
+        return replace(manifest, tests=tests, verdicts=verdicts, probed=probed), controller
 
     async def _alone(self, order: Collect) -> Manifest:
         answer = await self._ask(order)
@@ -138,11 +155,13 @@ class Collector:
                 self.template, spawn, context.logs / f"{order.run.name}{role}.log"
             )
             child.send(order)
+            self.at_work[child] = None
             try:
                 answer = await self._follow(child)
             except BaseException:
                 child.end(End("interrupt"))
                 raise
+        del self.at_work[child]
         if isinstance(answer, Verdict):
             return answer
         if order.workers:
@@ -157,7 +176,7 @@ class Collector:
             if isinstance(message, Collected):
                 return message.manifest
             if isinstance(message, Collecting):
-                file = message.file
+                file = self.at_work[child] = message.file
                 child.mark_output()
             elif isinstance(message, Done):
                 status, limit = message.status, EXIT_SECONDS

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from nox_tiers.processes.launcher import describe_exit
 from nox_tiers.processes.orders import End, Exited
 from nox_tiers.records.result import Outcome
@@ -19,6 +21,7 @@ class CommandRun(Occupant):
         context, job, part = self.context, self.part.job, self.part.part
         assert self.seat.chunk
         assert part.command
+        await asyncio.sleep(self.start_delay())
         if self.seat.leaving:
             return
         [test] = self.seat.chunk.batch.tests
@@ -46,7 +49,12 @@ class CommandRun(Occupant):
         cause = f"The command {describe_exit(exited)}."
         if self.timed_out:
             outcome, cause = "timed_out", f"Timeout: the command timed out at {self.timed_out}."
-        row = self.row(test, outcome, f"{cause}\n{child.last_output()}".strip(), start)
+        row = self.row(
+            test,
+            outcome,
+            f"{cause}\n$ {part.command.run.strip()}\n{child.last_output()}".strip(),
+            start,
+        )
         if not self.part.stopped and self.tally.may_rerun(test.test, row, row.message):
             self.tally.try_again(row)
             self.part.requeue([test])

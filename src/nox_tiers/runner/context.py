@@ -10,6 +10,7 @@ from pathlib import Path
 from nox_tiers.planning.estimates import Estimates
 from nox_tiers.records.job import Job, Request
 from nox_tiers.records.machine import Machine
+from nox_tiers.records.manifest import Filter
 from nox_tiers.records.project import EnvironmentSpec, Project
 from nox_tiers.records.result import Row, RowKey
 from nox_tiers.runner.downloads import Downloads
@@ -37,6 +38,8 @@ class Context:
     carried: Mapping[RowKey, Row]  # passes of the run that is resumed
     tier_jobs: Callable[[str], Mapping[str, Sequence[Job]]]  # all of a tier's, by suite
     needed_environments: Sequence[EnvironmentSpec]  # by jobs that can run here, or free to have
+    several_pytests: bool
+    probes: tuple[Filter, ...] | None  # set where manifests are all that is wanted
     stop: Callable[[str], None]  # let running tests end, and start no more
     starts: asyncio.Semaphore = field(init=False)  # processes that are importing
     controllers: asyncio.Semaphore = field(init=False)

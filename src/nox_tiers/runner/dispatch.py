@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nox_tiers.devices.ledger import Held
 from nox_tiers.planning import batches, fit
@@ -21,7 +22,7 @@ from nox_tiers.records.machine import Device
 from nox_tiers.records.messages import Fetched, ModelReply, Summary, Task
 from nox_tiers.records.model import LocalModel, ModelRequest
 from nox_tiers.records.result import FAILING, Fault, Outcome, Row
-from nox_tiers.records.units import show_size
+from nox_tiers.records.units import count_of, show_size
 from nox_tiers.runner import variables
 from nox_tiers.runner.collector import pytest_run
 from nox_tiers.runner.command import CommandRun
@@ -52,6 +53,7 @@ class Dispatch:
         self._one_claim: Claim | None = None
         self._workers: set[Occupant] = set()
         self._models: dict[str, LocalModel] = {}
+        self._answers: dict[ModelRequest, str] = {}
         self._hub_faults: set[str] = set()
         self._alone: set[str] = set()  # files that ran out of memory beside others
         self._false_starts: Counter[str] = Counter()
@@ -66,7 +68,7 @@ class Dispatch:
         ahead = (*self.job.suite.models, *(command.models if command else ()))
         by_models: dict[frozenset[str], list[Admitted]] = {}
         for group in [tests] if self._one_claim else batches.gather(tests).values():
-            needed = frozenset(ahead).union(*(test.models for test in group))
+            needed = frozenset(ahead).union(*(self._swapped(test.models) for test in group))
             by_models.setdefault(needed, []).extend(group)
         self._submit(by_models.pop(frozenset(), []))
         for models, waiting in by_models.items():
@@ -83,7 +85,9 @@ class Dispatch:
         if self.stopped:
             return
         for test in tests if failed else ():
-            if lacking := next((failed[n] for n in (*test.models, *ahead) if n in failed), None):
+            if lacking := next(
+                (failed[n] for n in (*self._swapped(test.models), *ahead) if n in failed), None
+            ):
                 self.tally.settle(
                     test.test.id, "not_run" if lacking.retry else "error", lacking.problem
                 )
@@ -108,8 +112,19 @@ class Dispatch:
             )
         except UserError as error:
             return ModelReply(None, str(error))
-        fetched = await self._fetch(model.id)
-        return ModelReply(self._models.get(model.id), fetched.problem)
+        self._answers[request] = model.id
+        [name] = self._swapped([model.id])
+        fetched = await self._fetch(name)
+        return ModelReply(self._models.get(name), fetched.problem)
+
+    def _swapped(self, models: Iterable[str]) -> tuple[str, ...]:
+        return tuple(self.context.request.swaps.get(name, name) for name in models)
+
+    def models_of(self, test: Admitted, asked_for: Iterable[ModelRequest]) -> dict[str, Any]:
+        """A row's fields: what its marks and its file's fixtures got."""
+        chosen = [*test.models, *(self._answers[r] for r in asked_for if r in self._answers)]
+        models = self._swapped(chosen)
+        return {"models": tuple(dict.fromkeys(models)), "swapped": list(models) != chosen}
 
     def _submit(self, tests: Sequence[Admitted], *, first: bool = False) -> None:
         if tests and not self.stopped:
@@ -165,7 +180,7 @@ class Dispatch:
         return Task(
             test.test.id,
             test.test.file,
-            tuple(self._models[name] for name in test.models),
+            tuple(self._models[name] for name in self._swapped(test.models)),
             must_not_skip=sees_fewer and not test.test.skipped,
             reruns_left=max(0, test.test.reruns.times - made) if made else None,
             env=tuple(variables.of_claim(test.claim, devices).items()) if self._one_claim else (),
@@ -193,7 +208,9 @@ class Dispatch:
             return True
         return trouble == "poisoned" and self.tally.may_rerun(test.test, row, row.message)
 
-    def could_not_begin(self, tests: Sequence[Admitted], outcome: Outcome, message: str) -> None:
+    def could_not_begin(
+        self, in_a_file: bool, tests: Sequence[Admitted], outcome: Outcome, message: str
+    ) -> None:
         """A worker died before its chunk's first test. Once may be chance."""
         if not tests:
             return
@@ -205,7 +222,7 @@ class Dispatch:
             return
         for test in tests:
             self.tally.record(self.tally.row(test.test.id, outcome, message))
-        self._lost_files += 1
+        self._lost_files = 0 if in_a_file else self._lost_files + 1
         if self._lost_files >= _FILES_THAT_CANNOT_START:
             self.stop("its workers cannot start")
 
@@ -239,5 +256,10 @@ class Dispatch:
         with log.open("rb") as file:
             file.seek(summary.start)
             text = file.read(min(summary.end - summary.start, 1 << 20)).decode(errors="replace")
+        if summary.warnings:
+            warnings = count_of(summary.warnings, "warning")
+            self.context.recorder.note(
+                f"{self.job.key}: pytest lists {warnings} in logs/{log.name}"
+            )
         if text.strip():
-            self.context.recorder.sections.append((self.job.key, text.strip("\n")))
+            self.context.recorder.sections.append((f"pytest, for {self.job.key}", text.strip("\n")))

@@ -83,6 +83,7 @@ def _describe(plan: Plan, run_id: str, code: str) -> RunInfo:
     jobs = [placement.job for placement in plan.placements]
     tiers = {job.tier.name: job.tier for job in jobs}
     used = {device for placement in plan.placements for device in placement.pool}
+    devices = [device for device in plan.machine.devices if device in used]
     args, marks, keywords = split_filters(request.pytest_args)
     return RunInfo(
         run_id,
@@ -93,7 +94,10 @@ def _describe(plan: Plan, run_id: str, code: str) -> RunInfo:
             JobInfo(*job.key, {p.index: job.label(p) for p in job.parts}, job.budget)
             for job in jobs
         ),
-        devices=tuple(device.label for device in plan.machine.devices if device in used),
+        devices=tuple(device.label for device in devices),
+        device_memory=tuple(device.memory for device in devices),
+        gpus=sum(device.vendor != "cpu" for device in devices),
+        step=request.step or "",
         shard_id=request.shard.id,
         num_shards=request.shard.total,
         named_hardware=request.hardware is not None,
@@ -102,4 +106,6 @@ def _describe(plan: Plan, run_id: str, code: str) -> RunInfo:
         pytest_args=args,
         prefix=request.prefix,
         code=code,
+        held=plan.held,
+        swaps=dict(request.swaps),
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from nox_tiers.records.project import COMMITTED_TIMINGS
+from nox_tiers.runner.git import git
 
 # Of files that git does not track, only these count: tests write logs and data as they run.
 _CODE: tuple[str, ...] = (".py", ".pyi", ".pyx", ".toml", ".ini", ".cfg", ".yaml", ".yml", ".sh")
@@ -16,17 +16,17 @@ _CODE += (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".rs")
 _GENERATED = {"__pycache__", "build", "dist", "node_modules"}
 
 
-def git(folder: Path, *args: str) -> str | None:
-    """Its output, or None if git cannot tell."""
-    try:
-        done = subprocess.run(["git", *args], cwd=folder, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return os.fsdecode(done.stdout)
+def code_files(folder: Path) -> list[str]:
+    return [name for name, digest in _hashes(folder).items() if digest]
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    """A deleted file's is empty."""
+    return _from_git(folder) or {name: _blob_hash(folder / name) for name in _walk(folder)}
 
 
 def fingerprint(folder: Path) -> str:
-    hashes = _from_git(folder) or {name: _blob_hash(folder / name) for name in _walk(folder)}
+    hashes = _hashes(folder)
     hashes.pop(COMMITTED_TIMINGS, None)
     return hashlib.sha256(
         ascii(sorted(each for each in hashes.items() if each[1])).encode()

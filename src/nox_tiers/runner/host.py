@@ -6,7 +6,7 @@ import os
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -19,6 +19,7 @@ from nox_tiers.records.wording import listing
 
 # Memory that may be in use on a "free" device: a desktop, and contexts made by collection.
 _SLACK_BYTES, _SLACK_SHARE, _CONTEXT_BYTES = 1.5 * GIB, 0.05, 0.6 * GIB
+_SAMPLE_SECONDS = 0.05
 
 
 class Host:
@@ -35,10 +36,13 @@ class Host:
         self._use: dict[int, MemoryUse] = {}
         self._outside: dict[int, int] = {}  # memory in use that no lease explains
         self._baseline: dict[int, int] = {}  # what was in use when a device last had no lease
+        self._tenants: Counter[int] = Counter()
+        self._peaks: dict[Seat, int | None] = {}
+        self._measured_at = 0.0
         self.controllers = 0
 
     @contextmanager
-    def locked(self, seats: Iterable[Seat]) -> Iterator[Others]:
+    def locked(self, seats: Collection[Seat]) -> Iterator[Others]:
         """Nobody else takes a lease until this block ends."""
         with self._ledger.locked() as self._entries:
             turn = self._ticket.entry.turn if self._ticket else None
@@ -59,13 +63,15 @@ class Host:
             exclusive = any(entry.exclusive for entry in self._ahead)
             yield Others(held, wanted, bool(self._ahead), exclusive)
 
-    def _measure(self, held: Counter[int], seats: Iterable[Seat]) -> None:
+    def _measure(self, held: Counter[int], seats: Collection[Seat]) -> None:
         """A ledger alone is not enough: memory is freed late, and not everyone keeps a ledger."""
-        self._use = {self._index[uuid]: use for uuid, use in memory_in_use(self._machine).items()}
         self._outside = {}
-        claimed = held.copy()
-        for seat in seats if self._use else ():
+        claimed, self._tenants = held.copy(), Counter(held.keys())
+        for seat in seats:
             claimed.update(self._claims(seat.lane, seat.devices))
+            self._tenants.update(seat.devices)
+        self._peaks = {seat: self._peaks.get(seat, 0) for seat in seats}
+        self._sample()
         for at, use in self._use.items():
             if not claimed[at]:
                 self._baseline[at] = use.used
@@ -87,6 +93,35 @@ class Host:
         lease = self._ledger.add(self._ledger.with_ports(self._entry(lane, devices)))
         self._leases.add(lease.path.name)
         return lease
+
+    def wait_before_starting(self, seat: Seat, gap: float) -> float:
+        """Engines measure free memory as they start, so two at once both guess wrong."""
+        if not gap or not seat.lane.memory:
+            return 0.0
+        with self._ledger.locked():
+            return self._ledger.book_start(
+                (self._machine.devices[at].uuid for at in seat.devices), gap
+            )
+
+    def take_peak(self, seat: Seat) -> int | None:
+        """The most that it used since the last call, if it had its devices to itself throughout."""
+        if self._use and time.monotonic() - self._measured_at > _SAMPLE_SECONDS:
+            self._sample()
+        peak, self._peaks[seat] = self._peaks.get(seat), self._peak_now(seat)
+        return peak
+
+    def _sample(self) -> None:
+        self._use = {self._index[uuid]: use for uuid, use in memory_in_use(self._machine).items()}
+        self._measured_at = time.monotonic()
+        for seat, peak in self._peaks.items():
+            now = self._peak_now(seat)
+            self._peaks[seat] = None if peak is None or now is None else max(peak, now)
+
+    def _peak_now(self, seat: Seat) -> int | None:
+        known = self._use.keys() & self._baseline.keys()
+        if not seat.devices or any(at not in known or self._tenants[at] > 1 for at in seat.devices):
+            return None
+        return max(0, *(self._use[at].used - self._baseline[at] for at in seat.devices))
 
     def release(self, lease: Held) -> None:
         self._leases.discard(lease.path.name)

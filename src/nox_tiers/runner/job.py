@@ -169,8 +169,10 @@ class JobRun:
     async def _prepare(self, part: PartRun) -> list[Admitted]:
         context, job = self.context, self.job
         jobs = context.tier_jobs(job.tier.name)
-        sizes = list(rivals.other_sizes(job, part.part, jobs))
-        included = list(rivals.included_parts(context.project, job, part.part, jobs))
+        sizes, included = [], []
+        if context.probes is None:
+            sizes = list(rivals.other_sizes(job, part.part, jobs))
+            included = list(rivals.included_parts(context.project, job, part.part, jobs))
         try:
             if self.placement.unavailable and job.environment not in context.needed_environments:
                 raise UserError("its environment is not worth building only to list its tests")
@@ -179,12 +181,14 @@ class JobRun:
         except (UserError, MachineFault) as error:
             self._could_not_collect(part, error)
             return []
+        if context.probes is not None:
+            return []
         routing = route(
             self.placement,
             own,
             context.project.models,
             sizes=[(rival.job, manifest) for rival, manifest in zip(sizes, others, strict=False)],
-            included=others[len(sizes) :],
+            included=[(r.job, m) for r, m in zip(included, others[len(sizes) :], strict=True)],
         )
         return part.admit(own, routing)
 

@@ -75,6 +75,9 @@ class Occupant:
         if self.child:
             self.child.end(order)
 
+    def start_delay(self) -> float:
+        return self.context.host.wait_before_starting(self.seat, self.part.job.hardware.start_gap)
+
     def variables(self, claim: Claim) -> dict[str, str]:
         assert self.lease.entry.port
         machine, declared = self.context.machine, self.part.part.env
@@ -103,15 +106,22 @@ class Occupant:
     ) -> Row:
         fields.setdefault("attempts", 1)
         fields.setdefault("seconds", round(self.context.recorder.now() - start, 4))
+        tier, suite, hardware, part = self.tally.key
         return Row(
             test.test.id,
-            *self.tally.key,
+            tier,
+            suite,
+            hardware,
+            part,
             outcome,
             devices=self.labels,
             message=message,
             start=start,
             worker=self.name,
-            models=test.models,
+            **self.part.models_of(test, fields.pop("asked_for", ())),
+            peak_memory=self.context.host.take_peak(self.seat),
+            memory=test.claim.memory if test.claim.shared else 0,
+            run=self.context.host.run_id,
             **fields,
         )
 

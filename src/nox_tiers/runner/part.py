@@ -37,9 +37,12 @@ class PartRun(Dispatch):
         self.turn = turn  # its place among the run's parts
         self._charged_to = on_behalf_of or placement.job.key
         self.routing = Routing()
+        self.collected: Manifest | None = None
         self.selected: list[str] = []  # in all shards
         self._collection: asyncio.Task[Manifest] | None = None
         self._resources = ExitStack()
+        self._at_work: dict[Child, str | None] = {}
+        self._hung: list[tuple[Child, str, str]] = []
         self._watcher: asyncio.Task[None] | None = None
         self._finishing = self._ran_tests = False
 
@@ -68,7 +71,7 @@ class PartRun(Dispatch):
         request = context.request
         hosts = not (request.serial or request.collect_only or self.placement.unavailable)
         collector = Collector(
-            context, job, part, self.template, self.placement.pool, self.process_env
+            context, job, part, self.template, self.placement.pool, self.process_env, self._at_work
         )
         with context.recorder.span("collect", job.label(part), self._charged_to):
             manifest, self.controller = await collector.collect(
@@ -80,6 +83,7 @@ class PartRun(Dispatch):
         self.process_env = {**manifest.env, **self.process_env}
         self.echoes = manifest.uncaptured and not request.debugging
         self.tally.maxfail = manifest.maxfail
+        self.collected = manifest
         return manifest
 
     def admit(self, manifest: Manifest, routing: Routing) -> list[Admitted]:
@@ -115,8 +119,9 @@ class PartRun(Dispatch):
         ]
         shard = self.context.request.shard
         self.selected = ids
+        in_other_sizes = routing.in_other_sizes if self.context.request.hardware else 0
         if shard.total == 1:
-            self.tally.expect(ids)
+            self.tally.expect(ids, "", in_other_sizes)
             return routing
         estimates = self.context.shard_estimates(self.job.hardware.name)
         homes = assign_shards(
@@ -130,7 +135,7 @@ class PartRun(Dispatch):
         admitted = [each for each in routing.admitted if each.test.id in own]
         digest = hashlib.sha256(ascii(sorted(homes.items())).encode()).hexdigest()[:16]
         elsewhere = sum(not e.test.skipped and e.test.id not in own for e in routing.admitted)
-        self.tally.expect([test for test in ids if test in own], digest, elsewhere)
+        self.tally.expect([test for test in ids if test in own], digest, elsewhere + in_other_sizes)
         return replace(
             routing, admitted=admitted, verdicts=[v for v in routing.verdicts if v.id in own]
         )
@@ -143,6 +148,11 @@ class PartRun(Dispatch):
         """Gives every test that is still open its row."""
         if self._collection:
             self._collection.cancel()
+        while self._hung:
+            child, file, limit = self._hung.pop()
+            await self.context.processes.wait(child)
+            message = f"Timeout: it was being imported at {limit}.\n{child.last_output()}"
+            self.tally.settle(file, "timed_out", message)
         self.tally.close(self.stopped or "the run ended first")
         if self.controller and self._watcher and not self._watcher.done():
             self._finishing = True
@@ -153,6 +163,10 @@ class PartRun(Dispatch):
 
     def end(self, reason: str, order: End, *, timed_out: str | None = None) -> None:
         super().end(reason, order, timed_out=timed_out)
+        for child, file in self._at_work.items():
+            if timed_out and not child.exited:
+                child.end(order)
+                self._hung.append((child, file or self.job.label(self.part), timed_out))
         if self.controller and order.how == "interrupt":
             self._finishing, self._ran_tests = True, False  # whatever it now does is no fault
 

@@ -29,7 +29,7 @@ class Recorder:
         self.board = view.board
         self.rows: dict[RowKey, Row] = {}
         self.failures = 0
-        self.sections: list[tuple[JobKey, str]] = []  # what plugins said at the end
+        self.sections: list[tuple[str, str]] = []  # what plugins said at the end, with titles
         self._said: set[str] = set()
         self._began = time.monotonic()
 

@@ -20,13 +20,14 @@ from nox_tiers.processes.orders import End
 from nox_tiers.records.errors import MachineFault, UserError
 from nox_tiers.records.job import Job, Placement, Request
 from nox_tiers.records.machine import Machine
-from nox_tiers.records.manifest import Manifest
+from nox_tiers.records.manifest import Filter, Manifest
 from nox_tiers.records.project import Project
 from nox_tiers.records.result import Fault, Row, RowKey
 from nox_tiers.records.timings import Timings
 from nox_tiers.runner.context import Context
 from nox_tiers.runner.downloads import Downloads
 from nox_tiers.runner.environments import Environments
+from nox_tiers.runner.fail_fast import FailFast
 from nox_tiers.runner.host import Host
 from nox_tiers.runner.job import Floor, JobRun
 from nox_tiers.runner.part import PartRun
@@ -50,6 +51,8 @@ class Plan:
     learned: Timings = field(default_factory=Timings)
     committed: Timings = field(default_factory=Timings)
     carried: Mapping[RowKey, Row] = field(default_factory=dict)
+    held: tuple[str, ...] = ()
+    probes: tuple[Filter, ...] | None = None
 
 
 class Supervisor:
@@ -80,6 +83,11 @@ class Supervisor:
                 for each in plan.placements
                 if not each.unavailable or not environments.needs_building(each.job.environment)
             ],
+            several_pytests=sum(
+                not p.command for e in plan.placements if not e.unavailable for p in e.job.parts
+            )
+            > 1,
+            probes=plan.probes,
             stop=self._stop,
         )
         floor = Floor()
@@ -134,6 +142,7 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 loop.add_signal_handler(number, self._interrupt, number)
         processes = self.context.processes
+        fail_fast = self._fail_fast()
         jobs = asyncio.gather(
             *(processes.task(job.run()) for job in self.jobs), return_exceptions=True
         )
@@ -145,6 +154,23 @@ class Supervisor:
         await processes.close(max(0.5, began + _STOP_SECONDS - loop.time()))
         self.context.scheduler.close()
         self.context.environments.close()
+        if fail_fast:
+            fail_fast.tell_of_failure()
+
+    def _fail_fast(self) -> FailFast | None:
+        request, recorder = self._plan.request, self.context.recorder
+        if not request.fail_fast or not request.step or not request.tier:
+            return None
+
+        def cancel(reason: str) -> None:
+            recorder.say(reason)
+            self._abort(reason, End("interrupt"))
+
+        fail_fast = FailFast(request.tier, request.step, recorder)
+        if reason := fail_fast.failure_elsewhere():
+            cancel(reason)
+        self.context.processes.task(fail_fast.watch(cancel))
+        return fail_fast
 
     def _stop(self, reason: str) -> None:
         for job in self.jobs:

@@ -13,6 +13,7 @@ from nox_tiers.records.job import Job, Part
 from nox_tiers.records.manifest import Test
 from nox_tiers.records.project import QuarantineSpec
 from nox_tiers.records.result import FAILING, Fault, Outcome, PartKey, Row, Selected
+from nox_tiers.records.units import count_of
 from nox_tiers.runner.context import Context
 
 
@@ -28,9 +29,9 @@ class Tally:
         self._earlier: dict[str, str] = {}
         self._quarantines: dict[str, QuarantineSpec] = {}
 
-    def expect(self, ids: Iterable[str], digest: str = "", in_other_shards: int = 0) -> None:
+    def expect(self, ids: Iterable[str], digest: str = "", elsewhere: int = 0) -> None:
         self.open = dict.fromkeys(ids)
-        self._recorder.selected(Selected(*self.key, tuple(self.open), digest, in_other_shards))
+        self._recorder.selected(Selected(*self.key, tuple(self.open), digest, elsewhere))
         quarantines = self._context.project.quarantines
         for test, each in quarantined(quarantines, self.open, self._job.hardware.name).items():
             if each.until >= date.today():
@@ -61,12 +62,15 @@ class Tally:
 
     def _write(self, row: Row) -> None:
         self.open.pop(row.id, None)
+        row = row if row.run else replace(row, run=self._context.host.run_id)
         self._recorder.row(row)
         self.clean &= row.outcome != "not_run" and row.outcome not in FAILING
         if row.outcome in FAILING:
             self.failures += 1
             if 0 < self.maxfail <= self._recorder.failures:
-                self._context.stop(f"the run stopped at failure number {self.maxfail}")
+                self._context.stop(
+                    f"-x or --maxfail stopped the run after {count_of(self.maxfail, 'failure')}"
+                )
 
     def may_rerun(self, test: Test, row: Row, cause: str) -> bool:
         """By pytest-rerunfailures' settings, for an attempt that needs a new process."""

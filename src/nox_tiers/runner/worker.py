@@ -37,6 +37,7 @@ class PytestWorker(Occupant):
         self._deadline: float | None = None
         self._position = self._sent = seat.chunk.start  # the first test with no end, and unsent
         self._told_last = self._told_finish = self._progressed = self._gone = False
+        self._reached_a_file = False
         self._test_start, self._tries = 0.0, 0
         self._last: Admitted | None = None
         self._strays: tuple[int, ...] = ()
@@ -106,8 +107,9 @@ class PytestWorker(Occupant):
             case m.ChunkDone(strays):
                 self._chunk_done(strays)
             case m.Ready():
-                self._begin_chunk()
+                self._await_turn()
             case m.Collecting():
+                self._reached_a_file = True
                 self._enter(self._phase)
             case m.ModelWanted(request):
                 self.context.processes.task(self._get_model(child, request))
@@ -135,12 +137,20 @@ class PytestWorker(Occupant):
         assert self.seat.chunk
         self._position = self._sent = self.seat.chunk.start
         self._told_last = self._progressed = False
-        asyncio.get_running_loop().call_soon(self._begin_chunk)  # it may be cut first
+        asyncio.get_running_loop().call_soon(self._await_turn)  # it may be cut first
 
-    def _begin_chunk(self) -> None:
+    def _await_turn(self) -> None:
         if self._told_finish:
             self._enter("tearing down")
-        elif self.seat.chunk:
+        elif delay := self.start_delay():
+            self._enter("idle")
+            self.doing("run", "waiting for its start_gap")
+            asyncio.get_running_loop().call_later(delay, self._begin_chunk)
+        else:
+            self._begin_chunk()
+
+    def _begin_chunk(self) -> None:
+        if self.seat.chunk and not self._told_finish and not self._gone:
             self.doing("run", self.seat.chunk.batch.name)
             self._enter("importing")
             self._feed()
@@ -206,6 +216,7 @@ class PytestWorker(Occupant):
             finished.message,
             self._test_start,
             attempts=finished.attempts,
+            asked_for=finished.asked_for,
             seconds=round(finished.seconds, 4),
             fixture_seconds=round(finished.fixture_seconds, 4),
             session_seconds=round(finished.session_seconds, 4),
@@ -301,7 +312,10 @@ class PytestWorker(Occupant):
         elif self._phase in ("starting", "importing") and not self._progressed:
             if not self.part.stopped:
                 self.part.could_not_begin(
-                    self._unfinished(), outcome, f"{cause}, before any test.\n{output}"
+                    self._reached_a_file,
+                    self._unfinished(),
+                    outcome,
+                    f"{cause}, before any test.\n{output}",
                 )
         else:
             when = "as it exited" if self._phase in ("finishing", "exiting") else "between tests"

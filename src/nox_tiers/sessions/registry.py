@@ -22,9 +22,13 @@ from nox_tiers.records.units import show_duration
 _BAD_INPUT = 2
 
 _TOOLS = {
+    "plan": "Show what would run where, and for how long",
     "devices": "Show this machine's devices and who holds them",
     "models": "List, fetch or verify the declared models",
+    "audit": "Find tests that never run, and other gaps",
+    "advise": "Say what to change to save time",
     "timings": "Show or update the recorded timings",
+    "pipeline": "Print the Buildkite pipeline",
     "report": "Merge run folders into one verdict",
     "lock": "Refresh the pinned versions of each environment",
 }

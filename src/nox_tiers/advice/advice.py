@@ -1,0 +1,16 @@
+"""One piece of advice."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Advice:
+    kind: Literal["move", "include", "swap", "memory", "flaky", "slower"]
+    minutes: float  # saved in each run
+    measure: Literal["wall-clock", "machine", "device", "test"]  # minutes of what
+    finding: str
+    edit: str
+    tests: tuple[str, ...] = ()

@@ -1,0 +1,124 @@
+"""The findings that need only paths and declarations, and import no test."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from datetime import date
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from nox_tiers.advice.code_reading import imported_files
+from nox_tiers.advice.findings import Finding
+from nox_tiers.advice.pytest_settings import PytestSettings
+from nox_tiers.declare import checks
+from nox_tiers.planning.changes import Changes, decide_job
+from nox_tiers.planning.jobs import suites_of
+from nox_tiers.records.job import Job
+from nox_tiers.records.paths import PathIndex, file_of
+from nox_tiers.records.project import Project
+from nox_tiers.records.wording import listing
+from nox_tiers.runner.fingerprint import code_files
+
+_HOLDS_TESTS = re.compile(
+    rb"^\s*(?:async\s+)?def test|^\s*class \w*Test|^\s*raise\b|\bskip\(", re.MULTILINE
+)
+
+
+class TestFiles:
+    """The project's test files, and those under each job's paths."""
+
+    def __init__(self, project: Project) -> None:
+        self.settings = settings = PytestSettings.of(project.root)
+        self.all = PathIndex(
+            file
+            for file in code_files(project.root)
+            if any(fnmatchcase(PurePosixPath(file).name, each) for each in settings.python_files)
+            and not settings.is_passed_over(file)
+            and _HOLDS_TESTS.search((project.root / file).read_bytes())
+        )
+
+    def of(self, job: Job) -> list[str]:
+        paths: list[str] = []
+        for part in job.parts:
+            if part.command:  # it may call pytest itself
+                words = (word.strip("\"'") for word in part.command.run.split())
+                paths += [
+                    posixpath.normpath(f"{part.cwd}/{word}") for word in words if word.strip("./")
+                ]
+            else:
+                paths += (
+                    part.paths or (self.settings.testpaths if part.cwd == "." else ()) or [part.cwd]
+                )
+        return list(dict.fromkeys(file for path in paths for file in self.all.under(file_of(path))))
+
+
+def audit_paths(project: Project, jobs: Sequence[Job], files: TestFiles) -> Iterator[Finding]:
+    covered = {file for job in jobs for file in files.of(job)}
+    for file in files.all.under("."):
+        if file not in covered:
+            yield Finding(
+                "unselected", file, "it is in no job's paths", "add it to a suite's paths="
+            )
+    yield from _optional_groups(project, jobs)
+    yield from _dead_sources(project)
+    yield from _missing_sources(project, jobs, files)
+    for each in project.quarantines:
+        if each.until < date.today():
+            problem = f"its quarantine ended on {each.until} ({each.reason})"
+            yield Finding(
+                "quarantine", each.test, problem, "remove the Quarantine, or give it a later date"
+            )
+
+
+def is_mandatory(job: Job) -> bool:
+    return not job.optional and job.tier.on != "schedule"
+
+
+def _optional_groups(project: Project, jobs: Sequence[Job]) -> Iterator[Finding]:
+    for name, group in project.hardware.items():
+        there = [job for job in jobs if job.hardware.name == name]
+        if there and group.accelerator and not any(map(is_mandatory, there)):
+            suites = listing(dict.fromkeys(f"{job.suite.name} in {job.tier.name}" for job in there))
+            remedy = (
+                f'add a short smoke suite with hardware=["{name}"] to a tier that runs before or '
+                "on merge"
+            )
+            yield Finding(
+                "optional_only", name, f"only optional or scheduled jobs use it: {suites}", remedy
+            )
+
+
+def _dead_sources(project: Project) -> Iterator[Finding]:
+    owners = [(tier.name, tier.sources) for tier in project.tiers.values()]
+    for suite in suites_of(project).values():
+        owners += [
+            (suite.name, each) for each in (suite.sources, *(t.sources for t in suite.hardware))
+        ]
+    for owner, sources in owners:
+        for path in (source.removeprefix("!") for source in sources):
+            if not checks.exists(project.root, path):
+                yield Finding(
+                    "sources",
+                    path,
+                    f"this source of {owner} names nothing",
+                    checks.nearest(project.root, path),
+                )
+
+
+def _missing_sources(project: Project, jobs: Sequence[Job], files: TestFiles) -> Iterator[Finding]:
+    folders = [".", "src", *files.settings.pythonpath]
+    alike = {(job.suite.name, job.own_sources): job for job in reversed(jobs) if not job.optional}
+    for job in (job for job in alike.values() if job.own_sources or job.suite.sources):
+        modules = {
+            module: test
+            for test in files.of(job)
+            for module in imported_files(project.root, test, folders)
+        }
+        for module, test in sorted(modules.items()):
+            if not decide_job(project, job, Changes(PathIndex([module]))).runs:
+                problem = f"{test} imports it, but a change to it does not run {job.suite.name}"
+                yield Finding(
+                    "sources", module, problem, f'add "{module}" to that suite\'s sources='
+                )

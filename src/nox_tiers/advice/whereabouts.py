@@ -1,0 +1,63 @@
+"""Which jobs run a test, or why none does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from nox_tiers.advice.survey import Surveyed, survey
+from nox_tiers.planning.jobs import jobs_of
+from nox_tiers.planning.narrowing import narrow
+from nox_tiers.records.job import Job, Request
+from nox_tiers.records.machine import Machine
+from nox_tiers.records.paths import covers
+from nox_tiers.records.project import Project
+from nox_tiers.reports.junit import headline
+
+
+@dataclass
+class Whereabouts:
+    id: str
+    runs_in: list[str] = field(default_factory=list)
+    not_in: dict[str, str] = field(default_factory=dict)  # the reason, by job
+    problem: str = ""
+
+
+def job_name(job: Job) -> str:
+    return f"{job.tier.name}: {job.key}" + " (optional)" * job.optional
+
+
+def whereabouts(project: Project, machine: Machine, request: Request) -> list[Whereabouts]:
+    jobs = narrow(
+        (job for tier in project.tiers.values() for job in jobs_of(project, tier)), request
+    )
+    found = gather(survey(project, machine, request, jobs).parts if jobs else ())
+    found = {
+        test: each
+        for test, each in found.items()
+        if any(covers(p, test) or covers(test, p) for p in request.paths)
+    }
+    for path in request.paths:
+        if not any(covers(path, test) or covers(test, path) for test in found):
+            near = "pytest collects no such test there" if jobs else "it is in no suite's paths"
+            found[path] = Whereabouts(path, problem=near)
+    return list(found.values())
+
+
+def gather(parts: Iterable[Surveyed]) -> dict[str, Whereabouts]:
+    found: dict[str, Whereabouts] = {}
+
+    def of(test: str) -> Whereabouts:
+        return found.setdefault(test, Whereabouts(test))
+
+    for each in parts:
+        job, routing = job_name(each.job), each.routing
+        for admitted in routing.admitted:
+            of(admitted.test.id).runs_in.append(job)
+        for test, why in each.removed.items():
+            of(test).not_in[job] = f"removed by {why}"
+        for test, other in routing.passed_on.items():
+            of(test).not_in[job] = f"it belongs to {other.key}"
+        for verdict in routing.verdicts:
+            of(verdict.id).not_in[job] = f"{verdict.outcome}: {headline(verdict.message)}"
+    return found

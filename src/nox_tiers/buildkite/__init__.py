@@ -1,0 +1,1 @@
+"""From declarations to a Buildkite pipeline, and from its jobs back to one verdict."""

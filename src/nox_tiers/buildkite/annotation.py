@@ -1,0 +1,95 @@
+"""The build's annotation: budgets, failures with their rerun commands, and flaky tests."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Iterator, Sequence
+
+from nox_tiers.records.result import FAILING, Result, Row
+from nox_tiers.records.wording import shorten
+from nox_tiers.reports import summary
+from nox_tiers.reports.junit import headline
+from nox_tiers.reports.rerun import Reruns
+from nox_tiers.reports.text import one_line, printable
+from nox_tiers.results.verdict import is_over
+
+_MOST_BYTES = 1_000_000  # Buildkite takes 1 MiB
+_SHARES = {"budgets": 0.25, "faults": 0.1, "failures": 0.5, "lists": 0.03}
+_MESSAGE = 3000
+
+
+def style_of(result: Result) -> str:
+    if result.status != "passed":
+        return "error"
+    doubtful = any(map(is_over, result.tiers)) or any(r.outcome == "flaky" for r in result.tests)
+    return "warning" if doubtful else "success"
+
+
+def annotation(result: Result) -> str:
+    """HTML with no blank line inside a block, where Markdown would take over."""
+    reruns = Reruns(result)
+    failures = (_failure(row, reruns) for row in result.tests if row.outcome in FAILING)
+    faults = (f"<pre>{_text(shorten(fault.message, _MESSAGE))}</pre>" for fault in result.faults)
+    budgets = "".join(_within(_budget_rows(result), "budgets", "<tr><td>{}</td></tr>"))
+    blocks = [
+        f"<p><strong>{_text(one_line(summary.last_line(result), 1000))}</strong></p>",
+        f"<table>{budgets}</table>",
+        *_within(faults, "faults", "<p>{}</p>"),
+        *_within(failures, "failures", "<p>{}</p>"),
+        _list(
+            "Flaky",
+            [f"{r.id} ({r.attempts} attempts)" for r in result.tests if r.outcome == "flaky"],
+        ),
+        _list("Quarantined", [row.id for row in result.tests if row.outcome == "quarantined"]),
+        _list("Held", result.held),
+        _list("Notes", result.notes),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text)).replace("\n", "&#10;")
+
+
+def _within(blocks: Iterable[str], share: str, wrapper: str) -> Iterator[str]:
+    room, left_out = _SHARES[share] * _MOST_BYTES, 0
+    for block in blocks:
+        room -= len(block.encode()) + 2
+        if room >= 0:
+            yield block
+        else:
+            left_out += 1
+    if left_out:
+        yield wrapper.format(f"and {left_out:,} more, in this step's artifacts")
+
+
+def _budget_rows(result: Result) -> Iterator[str]:
+    def row(cells: Iterable[str], tag: str = "td") -> str:
+        return f"<tr>{''.join(f'<{tag}>{_text(one_line(cell))}</{tag}>' for cell in cells)}</tr>"
+
+    yield row(["", "wall-clock", "budget", "used", "beside it"], "th")
+    for tier in result.tiers:
+        yield row([tier.name, *summary.against_budget(tier), summary.beside_the_clock(tier)], "th")
+    for suite in sorted(result.suites, key=lambda suite: -suite.seconds):
+        yield row(
+            [f"{suite.tier}: {suite.name} on {suite.hardware}", *summary.against_budget(suite), ""]
+        )
+
+
+def _failure(row: Row, reruns: Reruns) -> str:
+    title = (
+        f"{row.outcome}: <code>{_text(one_line(row.id))}</code> on {_text(one_line(row.hardware))}"
+    )
+    return (
+        f"<details><summary>{title}: {_text(one_line(headline(row.message), 120))}</summary>"
+        f"<pre><code>{_text(shorten(reruns.command(row), 20_000))}</code></pre>"
+        f"<pre>{_text(shorten(row.message, _MESSAGE))}</pre></details>"
+    )
+
+
+def _list(title: str, lines: Sequence[str]) -> str:
+    if not lines:
+        return ""
+    items = (f"<li><code>{_text(one_line(line))}</code></li>" for line in lines)
+    body = "".join(_within(items, "lists", "<li>{}</li>"))
+    return f"<details><summary>{title}: {len(lines):,}</summary><ul>{body}</ul></details>"

@@ -1,0 +1,71 @@
+"""Find tests that never run, hardware that nothing mandatory covers, and other gaps."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+from nox_tiers.advice.findings import Finding, excuse
+from nox_tiers.advice.path_audit import TestFiles, audit_paths
+from nox_tiers.commands.arguments import Call, Parser
+from nox_tiers.commands.folders import state_folder
+from nox_tiers.planning.jobs import jobs_of
+from nox_tiers.records.job import Request
+from nox_tiers.records.units import count_of
+from nox_tiers.reports.text import indented, one_line, show
+from nox_tiers.results.storage import to_json
+
+_EACH_KIND = 50
+
+
+def main(call: Call) -> int:
+    parser = Parser(call, __doc__)
+    parser.add_argument("--quick", action="store_true", help="check paths only, and import no test")
+    parser.add_json()
+    options = parser.parse_args(call.arguments)
+    project = call.project
+    jobs = [job for tier in project.tiers.values() for job in jobs_of(project, tier)]
+    files = TestFiles(project)
+    found = list(audit_paths(project, jobs, files))
+    if not options.quick:
+        from nox_tiers.advice.survey import survey
+        from nox_tiers.advice.survey_audit import audit_survey
+        from nox_tiers.devices.inventory import find_machine
+
+        state_folder(project.root)
+        machine = find_machine(os.environ)
+        parts = survey(project, machine, Request(no_venv=call.no_venv)).parts
+        found += audit_survey(project, parts, files, machine)
+    findings, unused = excuse(found, project.allows)
+    standing = [finding for finding in findings if finding.allowed is None]
+    allowed = [finding for finding in findings if finding.allowed is not None]
+    unused = [] if options.quick else unused
+    if options.json:
+        show(to_json({"findings": standing, "allowed": allowed, "unused_allows": unused}, indent=1))
+    else:
+        for line in _lines(standing):
+            show(line)
+        for allow in unused:
+            show(
+                one_line(
+                    f"note: Allow({allow.kind!r}, {allow.subject!r}) excuses nothing; remove it"
+                )
+            )
+        show(
+            count_of(len(standing), "finding")
+            + (f", and {len(allowed):,} allowed" if allowed else "")
+        )
+    return int(bool(standing))
+
+
+def _lines(findings: Sequence[Finding]) -> Iterator[str]:
+    for kind in dict.fromkeys(finding.kind for finding in findings):
+        alike = [finding for finding in findings if finding.kind == kind]
+        for finding in alike[:_EACH_KIND]:
+            yield f"{kind}: {one_line(finding.subject)}"
+            yield indented(f"{finding.problem}\n-> {finding.remedy}")
+        if len(alike) > _EACH_KIND:
+            yield f"{kind}: and {len(alike) - _EACH_KIND:,} more; see --json"
+    if findings:
+        example = f'Allow("{findings[0].kind}", {to_json(findings[0].subject)}, reason="...")'
+        yield f"\nTo accept one, add to sessions/: allowed = [{one_line(example)}]"

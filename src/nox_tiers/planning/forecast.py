@@ -1,0 +1,116 @@
+"""How long some jobs will take on a machine: the live policy, played on estimates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import NamedTuple
+
+from nox_tiers.planning import search
+from nox_tiers.planning.batches import lane_for, make_batches
+from nox_tiers.planning.estimates import Estimates
+from nox_tiers.planning.routing import Admitted
+from nox_tiers.planning.selection import prerequisites
+from nox_tiers.planning.simulation import simulate
+from nox_tiers.planning.state import Action, Assign, Chunk, Seat, Split, Start, State
+from nox_tiers.records.job import Part, Placement
+from nox_tiers.records.machine import Machine
+from nox_tiers.records.project import Project
+
+
+class Load(NamedTuple):
+    placement: Placement
+    part: Part
+    tests: Sequence[Admitted]
+
+
+@dataclass
+class Slot:
+    """A chunk's turn on its devices."""
+
+    load: Load
+    chunk: Chunk
+    devices: tuple[str, ...]
+    start: float
+    end: float
+
+
+@dataclass
+class Forecast:
+    seconds: float
+    slots: list[Slot] = field(default_factory=list)
+
+
+def forecast(
+    project: Project,
+    machine: Machine,
+    loads: Sequence[Load],
+    estimates: Callable[[str], Estimates],
+    *,
+    collecting: float = 0.0,
+    thorough: bool = True,
+) -> Forecast:
+    """Work that must wait for other work is played afterwards, which errs on the slow side."""
+    stages: dict[int, list[Load]] = {}
+    for load, stage in zip(loads, _stages(project, loads), strict=True):
+        stages.setdefault(stage, []).append(load)
+    result = Forecast(0.0)
+    for _, stage_loads in sorted(stages.items()):
+        imports = collecting if any(not load.part.command for load in stage_loads) else 0.0
+        state = State([device.memory for device in machine.devices], now=result.seconds + imports)
+        for load in stage_loads:
+            job = load.placement.job
+            known = estimates(job.hardware.name)
+            start = 0.0 if load.part.command else known.start(job.suite.name)
+            lane_of = cache(
+                partial(
+                    lane_for, load, placement=load.placement, machine=machine, start_seconds=start
+                )
+            )
+            state.add(map(Chunk.whole, make_batches(load.tests, job.suite, known, lane_of)))
+        if thorough:
+            effort = search.plan(state)
+            state.reorder(
+                search.improve(state, effort // 4, seed=1)[0] if effort else state.order()
+            )
+        else:
+            state.reorder(search.widest_first(state))
+        result.seconds = simulate(state, watch=partial(_note, result.slots, {}, machine))[0]
+    return result
+
+
+def _note(
+    slots: list[Slot],
+    latest: dict[Seat, Slot],
+    machine: Machine,
+    action: Action,
+    seat: Seat,
+    now: float,
+) -> None:
+    if seat.chunk and isinstance(action, Split):
+        latest[seat].chunk, latest[seat].end = seat.chunk, seat.free_at
+    elif seat.chunk and isinstance(action, Start | Assign):
+        assert isinstance(seat.lane.owner, Load)
+        labels = tuple(machine.devices[at].label for at in seat.devices)
+        latest[seat] = Slot(seat.lane.owner, seat.chunk, labels, now, seat.free_at)
+        slots.append(latest[seat])
+
+
+def _stages(project: Project, loads: Sequence[Load]) -> list[int]:
+    lengths: Mapping[str, int] = {
+        job.suite.name: len(job.parts) if job.suite.ordered else 1
+        for job in (load.placement.job for load in loads)
+    }
+
+    @cache
+    def first(suite: str) -> int:
+        before = (name for name in prerequisites(project, suite) if name in lengths)
+        return max((first(name) + lengths[name] for name in before), default=0)
+
+    def stage(load: Load) -> int:
+        job = load.placement.job
+        earlier = sum(part.index < load.part.index for part in job.parts)
+        return first(job.suite.name) + (earlier if job.suite.ordered else 0)
+
+    return list(map(stage, loads))

@@ -1,0 +1,31 @@
+"""The results of the latest local runs, wherever --out put their folders."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from nox_tiers.records.errors import UserError
+from nox_tiers.records.project import STATE_FOLDER
+from nox_tiers.records.result import Result
+from nox_tiers.results.folders import RESULT, read_folder
+
+_FOLDER = f"{STATE_FOLDER}/history"
+_KEPT = 30
+
+
+def keep(root: Path, run_folder: Path) -> None:
+    with suppress(OSError):
+        (root / _FOLDER).mkdir(exist_ok=True)
+        shutil.copyfile(run_folder / RESULT, root / _FOLDER / f"{time.time_ns():020}.json")
+        for old in sorted((root / _FOLDER).glob("*.json"))[:-_KEPT]:
+            old.unlink()
+
+
+def latest_first(root: Path) -> Iterator[Result]:
+    for file in sorted((root / _FOLDER).glob("*.json"), reverse=True):
+        with suppress(UserError):  # being written, or from a later release
+            yield read_folder(file)
