@@ -1,0 +1,1 @@
+"""From a Buildkite pipeline to declarations: read, order, translate, write, verify."""

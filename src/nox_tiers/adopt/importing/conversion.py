@@ -1,0 +1,193 @@
+"""Deciding what each old step becomes: a suite on a hardware group, or a raw Step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nox_tiers.adopt.importing import shell
+from nox_tiers.adopt.importing.machines import Group, guess_group
+from nox_tiers.adopt.importing.old_steps import PLACEHOLDER, OldStep, named_by
+from nox_tiers.adopt.importing.ordering import Pipeline
+from nox_tiers.adopt.importing.scripts import CALLS_PYTEST, Script, Shell
+from nox_tiers.adopt.source import Names
+from nox_tiers.declare.checks import exists
+from nox_tiers.records.paths import file_of
+from nox_tiers.records.wording import listing
+
+# `nox -s l2` on a laptop must never push or deploy anything.
+_ACTS_OUTSIDE = re.compile(
+    r"(?:^|[\n;&|(])\s*(?:\w+=\S*\s+|sudo\s+)*"
+    r"(docker(?:-compose)?|podman|buildkite-agent|kubectl|helm|terraform|aws|gcloud|gsutil|az|twine"
+    r"|ssh|scp|srun|sbatch|git push|\w+ publish|(?:(?:make|bash|sh|python3?) )?"
+    r"[\w./-]*(?:deploy|publish|release|upload)[\w.-]*)(?![\w/=-])"
+)
+_SOUNDS_LIKE_A_CHECK = re.compile(
+    r"(?<![a-z])(?:(?:unit|doc|c)?tests?|lint|checks?|smoke|e2e|examples?|bench(?:marks?)?|evals?"
+    r"|mypy|ruff|flake8|pre-commit|tox)(?![a-z])"
+)
+_SHARD_VARIABLE = re.compile(r"(?<![$\\])(?=\$\{?BUILDKITE_PARALLEL_JOB)")
+_COMMAND_KEYS = re.compile(
+    r"label|key|commands|env|agents|plugins|retry|soft_fail|skip|if|if_changed|branches|priority"
+    r"|parallelism|timeout_in_minutes|concurrency(?:_group|_method)?|artifact_paths|notify|image"
+    r"|allow_dependency_failure|cancel_on_build_failing|secrets|cache|type|checkout"
+)
+
+
+@dataclass(eq=False)
+class Converted:
+    old: OldStep
+    name: str = ""  # a mirror that runs the same lines shares its original's
+    script: Script | None = None  # None: it stays a raw Step
+    reason: str = ""  # for that
+    hardware: str = ""
+    shards: int | None = None
+    absent: list[str] = field(default_factory=list)  # paths that this checkout lacks
+
+    @property
+    def kind(self) -> str:
+        if self.script is None:
+            return "raw Step"
+        return "suite" if self.script.pytest_lines else "Command"
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why it, or a line of it, is less than a pytest run of ours."""
+        if self.script is None:
+            return [self.reason]
+        found = [line.reason for line in self.script.parts if line.reason]
+        if self.kind == "Command":
+            return list(dict.fromkeys(found)) or ["it has no pytest line"]
+        return [f"a pytest line is a Command: {reason}" for reason in dict.fromkeys(found)]
+
+
+@dataclass
+class Imported:
+    pipeline: Pipeline
+    steps: list[Converted]
+    groups: dict[str, Group]
+    doubts: dict[str, list[str]]  # by group
+
+
+def convert(pipeline: Pipeline, root: Path, taken: Collection[str]) -> Imported:
+    imported = Imported(pipeline, [_convert(old, root) for old in pipeline.steps], {}, {})
+    names = Names(taken)
+    _name_groups(imported, names)
+    by_old = {step.old: step for step in imported.steps}
+    for step in imported.steps:
+        original = by_old[step.old.mirror_of] if step.old.mirror_of else None
+        if original and _is_target_of(step, original, imported):
+            step.name = original.name
+        else:
+            step.name = names.take(
+                step.old.key or step.old.label, "suite" if step.script else "step"
+            )
+    pipeline.notes += _missing_keys(pipeline)
+    return imported
+
+
+def _convert(old: OldStep, root: Path) -> Converted:
+    shards = old.fields.get("parallelism")
+    text = "\n".join(old.fields.get("commands", [])).strip()
+    text = _SHARD_VARIABLE.sub("$", text) if shards else text
+    if reason := old.raw_because or _why_raw(old, text):
+        return Converted(old, reason=reason)
+    env = old.fields.get("env", {})
+    literal = {k: shell.after_upload(v) for k, v in env.items() if not shell.upload_variable(v)}
+    start = Shell(root, old.workspace, old.cwd, literal)
+    script = start.translate(shell.after_upload(text), sharded=bool(shards))
+    is_split = all(line.pytest and line.is_sharded for line in script.parts)
+    uses_index = any("BUILDKITE_PARALLEL_JOB" in line.written for line in script.setup)
+    totals = re.findall(r"--num-shards[=\s]+(\d+)", text)
+    if shards and (shards > 1 or "BUILDKITE_PARALLEL_JOB" in text):
+        if not is_split or uses_index or any(total != str(shards) for total in totals):
+            reason = "its parallel jobs are not all split by pytest's --shard-id and --num-shards"
+            return Converted(old, reason=reason)
+        if len(script.parts) > 1:
+            old.notes.append("in a shard, its pytest lines run in any order, and all of them run")
+    step = Converted(old, script=script, shards=shards if shards and shards > 1 else None)
+    step.absent = [path for path in _paths(script) if not _exists(root, path)]
+    old.notes += dict.fromkeys([*script.notes, *_doubts(step, env.keys() - literal.keys())])
+    return step
+
+
+def _why_raw(old: OldStep, text: str) -> str | None:
+    fields = old.fields
+    if kind := next((key for key in ("block", "input", "trigger") if key in fields), None):
+        return f"it is a Buildkite {kind} step"
+    if not text:
+        return "it has no commands of its own"
+    if key := next((key for key in ("matrix", "signature", "skip") if fields.get(key)), None):
+        return f'it has "{key}", which only Buildkite acts on'
+    if found := _ACTS_OUTSIDE.search(text):
+        return f"it runs {found[1]}, which belongs on the CI's agents only"
+    if variable := shell.upload_variable(f"{text}\n{fields.get('parallelism')}"):
+        return f"the upload fills in {variable}, from variables that the tests' machine may lack"
+    if isinstance(fields.get("parallelism"), str):
+        return "its parallelism is not a number"
+    if found := PLACEHOLDER.search(text):
+        return f"{found[0]} looks like part of a template"
+    is_check = CALLS_PYTEST.search(text) or _SOUNDS_LIKE_A_CHECK.search(
+        f"{old.label} {text}".lower()
+    )
+    return None if is_check or old.workspace else "nothing in it looks like a test"
+
+
+def _paths(script: Script) -> list[str]:
+    folders = [script.cwd, *(line.cwd for line in script.parts)]
+    tests = [file_of(path) for line in script.parts if line.pytest for path in line.pytest.paths]
+    return list(dict.fromkeys([*folders, *tests]))
+
+
+def _exists(root: Path, path: str) -> bool:
+    try:
+        return exists(root, path)
+    except OSError:  # too long a name, or a folder that is closed to us
+        return False
+
+
+def _doubts(step: Converted, unknown_variables: Collection[str]) -> Iterator[str]:
+    old = step.old
+    if step.absent:
+        yield f"this checkout lacks {listing(step.absent, 4)}"
+    if unknown_variables:
+        yield f"the upload fills in {listing(sorted(unknown_variables))}; set that for local runs"
+    if unknown := [key for key in old.fields if not _COMMAND_KEYS.fullmatch(key)]:
+        yield f"the importer does not know {listing(unknown)}, which stays in step= as written"
+    if old.workspace and not old.sources and not old.optional:
+        yield "it names no sources, so it always runs; vLLM's generator held it back"
+
+
+def _name_groups(imported: Imported, names: Names) -> None:
+    steps = [step for step in imported.steps if step.script]
+    groups = [step.old.hardware or guess_group(step.old.fields) for step in steps]
+    named: dict[Group, str] = {}
+    for step, group in zip(steps, groups, strict=True):
+        if group not in named:
+            shares_queue = any(other.queue == group.queue and other != group for other in groups)
+            size = f"-x{group.devices}" if group.accelerator else "-cpu"
+            named[group] = names.take(group.name or group.queue + size * shares_queue, "hardware")
+            imported.groups[named[group]] = group
+        step.hardware = named[group]
+        doubts = imported.doubts.setdefault(step.hardware, [])
+        doubts += [doubt for doubt in group.doubts if doubt not in doubts]
+
+
+def _is_target_of(mirror: Converted, original: Converted, imported: Imported) -> bool:
+    """Groups with one accelerator would share the tests out, where a mirror repeats them."""
+    if not mirror.script or mirror.script != original.script or mirror.shards != original.shards:
+        return False
+    one, other = (imported.groups[step.hardware].accelerator for step in (mirror, original))
+    return one != other
+
+
+def _missing_keys(pipeline: Pipeline) -> Iterator[str]:
+    needed = dict.fromkeys(named_by(need) for step in pipeline.steps for need in step.needs or [])
+    keys = {step.key for step in pipeline.steps}
+    if missing := [key for key in needed if key not in keys]:
+        yield (
+            f"steps depend on {listing(missing)}, which no imported step is; Buildkite fails a "
+            "build that lacks it, so import its file too, add a Step, or upload it separately"
+        )

@@ -1,0 +1,26 @@
+"""A pytest plugin for the old lines. It writes down what they collect, whatever -q or -v says."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+FILE, ROOT = "NOX_TIERS_IDS_FILE", "NOX_TIERS_IDS_ROOT"
+_skipped_files: list[str] = []
+
+
+def pytest_collectreport(report: Any) -> None:
+    if report.skipped:
+        _skipped_files.append(report.nodeid)
+
+
+def pytest_collection_finish(session: Any) -> None:
+    def from_noxfile(path: Path, test_id: str) -> str:
+        return os.path.relpath(path, os.environ[ROOT]) + "".join(test_id.partition("::")[1:])
+
+    ids = [from_noxfile(item.path, item.nodeid) for item in session.items]
+    top = session.config.rootpath
+    ids += [from_noxfile(top / each.partition("::")[0], each) for each in _skipped_files]
+    Path(os.environ[FILE]).write_text(json.dumps(ids))

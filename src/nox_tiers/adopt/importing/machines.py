@@ -1,0 +1,90 @@
+"""What hardware stands behind a queue. A pipeline seldom says, so each guess has its doubts."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nox_tiers.records.vendors import words_of
+
+_NVIDIA_CARD = re.compile(r"[tl]4|l[24]0s?|a10g?|[av]100|a[34]0|g?[hb][123]00|h20")
+_AMD = re.compile(r"rocm|mi\d{2,3}[a-z]?|instinct|radeon")
+_NVIDIA = re.compile(r"\d*gpus?\d*|cuda\d*|nvidia|rtx\d*|mig|dgx")
+_UNMANAGED = {"tpu", "npu", "hpu", "xpu", "ascend", "gaudi", "neuron", "intel"}
+_COUNT = re.compile(
+    r"(?:gpus?[-_]?|mi\d{3}x?_|[-_\d]x)([1-8]|16)(?![a-z\d])|(?<![a-z\d])([1-8]|16)(?:x|[-_]?gpu)"
+)
+_LIMIT = re.compile(r'"(nvidia|amd)\.com/gpu": "?([1-9]\d?)\b')
+_DOCKER_GPUS = re.compile(r'"gpus": "?(?:([1-9]\d?)\b|[a-z\\])|"runtime": "nvidia"')
+
+
+@dataclass(frozen=True)
+class Group:
+    queue: str
+    accelerator: str | None = None
+    devices: int | None = None
+    memory: str | None = None
+    name: str = field(default="", compare=False)  # if not the queue's
+    doubts: tuple[str, ...] = field(default=(), compare=False)
+
+
+def accelerator_in(name: str) -> str | None:
+    words = words_of(re.sub(r"(?<=\d)x(?=[a-z]+\d|\d)", " ", name.lower()))
+    if _UNMANAGED.intersection(words):
+        return None
+    if card := next(filter(_NVIDIA_CARD.fullmatch, words), None):
+        return card.upper()
+    # Queues say mi300 where the driver says MI300X, so only the vendor is safe.
+    if any(map(_AMD.fullmatch, words)) or {"amd", "gpu"} <= set(words):
+        return "amd"
+    return "nvidia" if any(map(_NVIDIA.fullmatch, words)) else None
+
+
+def count_in(name: str) -> int | None:
+    found = _COUNT.search(name.lower())
+    return int(found[1] or found[2]) if found else None
+
+
+def cpu_doubts(name: str) -> tuple[str, ...]:
+    if _UNMANAGED.intersection(words_of(name)) and "cpu" not in words_of(name):
+        return (
+            "nox-tiers finds only NVIDIA and AMD devices, so it neither checks nor deals these",
+        )
+    if "cpu" in words_of(name):
+        return ()
+    return (
+        "nothing says whether this queue has GPUs. As a CPU group it HIDES them from tests; "
+        'if it has any, add accelerator="nvidia" or "amd", and devices=',
+    )
+
+
+def guess_group(fields: Mapping[str, Any]) -> Group:
+    """From the agent's tags, else from the plugins, else from what the step talks about."""
+    agents = fields.get("agents", {})
+    queue = agents.get("queue", "").strip()
+    doubts = (
+        [] if queue else ['the steps name no queue; correct "default" if yours has another name']
+    )
+    tags = " ".join(f"{k}-{v}" for k, v in agents.items() if v not in ("false", "0", "none"))
+    plugins = json.dumps(fields.get("plugins"))
+    accelerator, devices = accelerator_in(tags), count_in(tags)
+    if limit := _LIMIT.search(plugins):
+        accelerator = accelerator if accelerator not in (None, "nvidia") else limit[1]
+        devices = int(limit[2])
+    elif gpus := _DOCKER_GPUS.search(plugins):
+        accelerator, devices = accelerator or "nvidia", int(gpus[1] or 0) or devices
+    elif not accelerator and "cpu" not in words_of(tags) and not _UNMANAGED & set(words_of(tags)):
+        talk = f"{fields.get('label')} {fields.get('commands')} {fields.get('env')} {plugins}"
+        if hinted := accelerator_in(re.sub(r"\b(?:not?|without)[ _-]\w+", "", talk.lower())):
+            accelerator, devices = "amd" if hinted == "amd" else "nvidia", count_in(talk)
+            doubts.append("only a step's wording suggests GPUs; with none, remove accelerator=")
+    if not accelerator:
+        return Group(queue or "default", doubts=(*doubts, *cpu_doubts(tags)))
+    if accelerator == "nvidia" and not limit:
+        doubts.append("the card is unknown, so any of NVIDIA's will do; name it, and its memory=")
+    if not devices:
+        doubts.append("the number of GPUs is unknown; a test sees only as many as devices= says")
+    return Group(queue or "default", accelerator, devices or 1, doubts=tuple(doubts))

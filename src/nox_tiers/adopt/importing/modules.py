@@ -1,0 +1,145 @@
+"""The files that an import writes: tiers, hardware, and one for each file that was read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from nox_tiers.adopt.importing.conversion import Converted, Imported
+from nox_tiers.adopt.importing.declarations import LETS_IT_LOAD, raw_steps, suite_of
+from nox_tiers.adopt.source import Call, Names, Variable, assignment, comment, identifier, module
+
+TO_GET_FASTER = (
+    "Drop exclusive=True from suites that can share a host, so that they run side by side.",
+    "Drop ordered=True where a suite's parts do not depend on each other.",
+    'Mark tests with @pytest.mark.devices(1, memory="6GiB"): unmarked, each takes every device.',
+    'Record timings, and give long suites a budget= and shards="auto".',
+    "Give suites sources=, so that a pull request runs only those that it affects.",
+)
+_WORTH_A_NAME = 80  # characters of a value that several steps repeat
+
+
+def modules_for(imported: Imported) -> dict[str, str]:
+    texts = {"tiers.py": _tiers(imported)}
+    if imported.groups:
+        texts["hardware.py"] = _hardware(imported)
+    by_file: dict[Path, dict[str, list[Converted]]] = {}
+    for step in imported.steps:
+        by_file.setdefault(step.old.entry.file, {}).setdefault(step.name, []).append(step)
+    names = Names({"tiers", "hardware"})
+    suites = _usable_in_after(imported.steps)
+    for file, members in by_file.items():
+        # pytest must not take the module for a test.
+        stem = names.take(f"{file.stem}-steps" if "test" in file.stem else file.stem, "steps")
+        name = f"{'ci_' * stem.startswith('test')}{identifier(stem)}.py"
+        texts[name] = _steps(list(members.values()), suites)
+    return texts
+
+
+def _checks(notes: Sequence[str]) -> str:
+    return "".join(comment(f"CHECK: {note}") for note in notes)
+
+
+def _tiers(imported: Imported) -> str:
+    advice = comment("The suites behave as the old steps did. To get faster, in this order:")
+    advice += "".join(comment(f"{at}. {text}") for at, text in enumerate(TO_GET_FASTER, 1))
+    blocks = [
+        advice + _checks(imported.pipeline.notes),
+        comment('Every step. budget="30m" would hold it to a time.')
+        + assignment("l2", Call("Tier", "l2")),
+    ]
+    if any(step.old.optional or step.old.sources for step in imported.steps):
+        blocks.append(
+            comment("The optional steps too, whatever changed.")
+            + assignment("nightly", Call("Tier", "nightly", on="schedule"))
+        )
+    blocks.append(
+        comment("Nothing is installed: the steps' images or agents need nox-tiers beside pytest.")
+        + assignment("default", Call("Environment", "default", system=True))
+    )
+    return module("Imported from Buildkite. Search sessions/ for what is left to check.", blocks)
+
+
+def _hardware(imported: Imported) -> str:
+    blocks = []
+    for name, group in imported.groups.items():
+        call = Call(
+            "Hardware",
+            name,
+            accelerator=group.accelerator,
+            devices=group.devices,
+            memory=group.memory,
+            queue=group.queue,
+        )
+        blocks.append(_checks(imported.doubts[name]) + assignment(name, call))
+    return module("The queues. With no accelerator, a group's tests see no GPU.", blocks)
+
+
+def _usable_in_after(steps: Sequence[Converted]) -> dict[str, str]:
+    """`after` waits for a suite's mirrors too, and knows no soft failure or condition."""
+    sizes = Counter(step.name for step in steps)
+    return {
+        step.old.key: step.name
+        for step in steps
+        if step.script and step.old.key and sizes[step.name] == 1
+        if not any(
+            step.old.fields.get(key) for key in ("soft_fail", "if", "branches", "if_changed")
+        )
+    }
+
+
+def _steps(families: Sequence[Sequence[Converted]], suites: Mapping[str, str]) -> str:
+    calls = [[suite_of(f, suites)] if f[0].script else raw_steps(f[0]) for f in families]
+    blocks = list(_name_repeats([call for each in calls for call in each]))
+    for members, found in zip(families, calls, strict=True):
+        value = found[0] if len(found) == 1 else found
+        blocks.append("".join(map(_about, members)) + assignment(members[0].name, value))
+    return module("Imported steps. Buildkite gets step= and each Step just as written.", blocks)
+
+
+def _about(step: Converted) -> str:
+    old = step.old
+    group = f', in the group "{old.group_label}"' if old.group_label else ""
+    text = comment(f"{'Its mirror, f' if old.mirror_of else 'F'}rom {old.entry.place()}{group}.")
+    lead = "" if step.kind == "suite" else f"a {step.kind}: "
+    text += "".join(
+        comment(f"{(lead + why)[0].upper()}{(lead + why)[1:]}.") for why in step.reasons
+    )
+    text += _checks(old.notes)
+    if step.script and step.absent and not step.script.setup and not old.mirror_of:
+        text += comment(
+            f'setup=["{LETS_IT_LOAD}"] lets it load all the same; remove it when it can.'
+        )
+    if old.optional and old.sources and (old.mirror_of or not step.script):
+        text += comment(f"It is optional, whichever of these changes: {', '.join(old.sources)}")
+    return text
+
+
+def _name_repeats(calls: Sequence[Call]) -> Iterator[str]:
+    """What YAML's anchors kept in one place, such as plugins, is in one place again."""
+    steps = [step for call in calls for step in _step_mappings(call)]
+    counts = Counter((key, repr(value)) for step in steps for key, value in step.items())
+    names, named = Names(()), {}
+    for step in steps:
+        for key, value in step.items():
+            repeat = key, repr(value)
+            if (
+                counts[repeat] > 1
+                and len(repeat[1]) > _WORTH_A_NAME
+                and isinstance(value, list | dict)
+            ):
+                if repeat not in named:
+                    named[repeat] = identifier(names.take(key, "value")).upper()
+                    yield assignment(named[repeat], value)
+                step[key] = Variable(named[repeat])
+
+
+def _step_mappings(call: Call) -> Iterator[dict[str, object]]:
+    step = call.arguments[0] if call.name == "Step" else call.keywords.get("step")
+    if isinstance(step, dict):
+        yield step
+    targets = call.keywords.get("hardware")
+    for target in targets if isinstance(targets, list) else ():
+        if isinstance(target, Call):
+            yield from _step_mappings(target)

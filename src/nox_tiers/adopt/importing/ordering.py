@@ -1,0 +1,192 @@
+"""All documents as one flat list of steps, in which every dependency is written out.
+
+The generated pipeline has an order of its own, so no wait, block or group may imply anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from nox_tiers.adopt.importing import vllm_dialect
+from nox_tiers.adopt.importing.documents import Entry
+from nox_tiers.adopt.importing.old_steps import (
+    OldStep,
+    entries_of,
+    fields_of,
+    is_true,
+    named_by,
+    needs_of,
+    not_carried,
+    pairs,
+)
+from nox_tiers.adopt.source import Names
+from nox_tiers.records.errors import UserError
+
+_MOST_STEPS = 4000  # in one Buildkite build
+_DEFAULTS = ("image", "secrets", "priority")  # of a pipeline, for each of its command steps
+_OF_A_GROUP = ("skip", "if_changed", "allow_dependency_failure")
+_OF_A_WAIT = ("wait", "waiter", "type", "key", "continue_on_failure", "allow_dependency_failure")
+
+
+@dataclass
+class Pipeline:
+    steps: list[OldStep] = field(default_factory=list)
+    waits: int = 0
+    notes: list[str] = field(default_factory=list)  # about no step in particular
+
+
+def join(documents: Sequence[Entry]) -> Pipeline:
+    reader = _Reader()
+    for document in documents:
+        reader.read(document)
+    return reader.finish()
+
+
+class _Reader:
+    """Until `finish`, a need may be a step itself, since not every step has a key."""
+
+    def __init__(self) -> None:
+        self._pipeline = Pipeline()
+        self._own: dict[str, list[Any]] = {}  # what each key of this document stands for
+        self._all: dict[str, list[Any]] = {}
+        self._scopes: dict[OldStep, dict[str, list[Any]]] = {}
+
+    def read(self, document: Entry) -> None:
+        notes, self._own = self._pipeline.notes, {}
+        if not document.get("steps"):
+            notes.append(f"{document.place()}: this has no steps, so nothing of it is imported")
+            return
+        if vllm_dialect.is_used_by(document):
+            steps, known = vllm_dialect.steps_of(document), vllm_dialect.OF_A_FILE
+            for step in steps:
+                self._define(step.entry, step.key, [step])
+        else:
+            steps, known = self._flatten(document, []), ("steps", "env", "agents", *_DEFAULTS)
+            for step in steps:
+                _apply_defaults(document, step)
+        for key in (key for key in document if key not in known):
+            why = "a step cannot hold it; add it to the pipeline that uploads ours"
+            note = not_carried(key, document[key], why) if key == "notify" else None
+            note = note or f'"{key}" is no key of a pipeline, so it served only for its anchors'
+            notes.append(f"{document.place(key)}: {note}")
+        self._scopes |= dict.fromkeys(steps, self._own)
+        self._pipeline.steps += steps
+        if len(self._pipeline.steps) > _MOST_STEPS:
+            document.refuse(None, f"over {_MOST_STEPS:,} steps fit in no build; import fewer")
+
+    def _define(self, entry: Entry, key: str | None, meaning: list[Any]) -> None:
+        if key in self._own:
+            entry.refuse("key", f'an earlier step has the key "{key}" too; rename one')
+        if key:
+            self._own[key] = meaning
+            self._all.setdefault(key, meaning)
+
+    def _flatten(self, holder: Entry, inherited: list[Any]) -> list[OldStep]:
+        steps: list[OldStep] = []
+        barrier: list[Any] = []
+        for entry in entries_of(holder):
+            fields, own = fields_of(entry), needs_of(entry)
+            step = OldStep(entry, fields)
+            needs = [*inherited, *(barrier if own is None else own)]
+            if "wait" in entry or "waiter" in entry or entry.get("type") in ("wait", "waiter"):
+                barrier = [*self._after_wait(entry, fields, steps), *(own or [])]
+                self._define(entry, step.key, barrier)
+                continue
+            if "steps" in entry:
+                members = self._flatten(entry, needs)
+                self._dissolve(entry, fields, members)
+            else:
+                members = [step]
+                if step.is_block:
+                    needs, barrier = [*inherited, *(steps if own is None else own)], [*steps, step]
+                step.needs = needs if needs or own is not None else None
+            self._define(entry, step.key, members)
+            steps += members
+        return steps
+
+    def _after_wait(self, entry: Entry, fields: dict[str, Any], steps: list[OldStep]) -> list[Any]:
+        self._pipeline.waits += 1
+        for key in (key for key in fields if key not in _OF_A_WAIT):
+            note = not_carried(key, fields[key], "this wait became plain dependencies")
+            self._pipeline.notes.append(f"{entry.place(key)}: {note}")
+        lenient = any(is_true(fields.get(key)) for key in _OF_A_WAIT[-2:])
+        return [{"step": step, "allow_failure": True} if lenient else step for step in steps]
+
+    def _dissolve(self, entry: Entry, fields: dict[str, Any], members: list[OldStep]) -> None:
+        for key, value in fields.items():
+            if key in ("group", "label", "if", *_OF_A_GROUP):
+                for step in members:
+                    _inherit(step, key, value)
+            elif key not in ("steps", "key"):
+                note = not_carried(key, value, "the generated pipeline has no groups")
+                self._pipeline.notes.append(f"{entry.place(key)}: {note}")
+
+    def finish(self) -> Pipeline:
+        steps = self._pipeline.steps
+        if not steps:
+            raise UserError("the pipeline has only waits and empty groups; name another file")
+        names = Names(self._all)
+        for step in steps:
+            if step.key and self._all[step.key] != [step]:
+                old, step.fields["key"] = step.key, names.take(step.key, "step")
+                step.notes.append(f'another file has the key "{old}" too, so this is "{step.key}"')
+        has_block = any(step.is_block or step.optional for step in steps)
+        for step in steps:
+            if step.needs is not None or has_block:
+                self._write_out(step, names)
+        _refuse_cycle(steps)
+        return self._pipeline
+
+    def _write_out(self, step: OldStep, names: Names) -> None:
+        written: dict[str, Any] = {}
+        pending, seen = list(step.needs or []), set()
+        for need in pending:
+            other = need["step"] if isinstance(need, dict) else need
+            if isinstance(other, OldStep):
+                key = other.fields["key"] = other.key or names.take(other.label, "step")
+                written.setdefault(key, _pointed_at(need, key))
+            elif (key := str(other)) not in self._all:
+                written.setdefault(key, need)
+            elif key not in seen:
+                seen.add(key)
+                meaning = self._scopes[step].get(key, self._all[key])
+                pending += [m if isinstance(m, dict) else _pointed_at(need, m) for m in meaning]
+        step.needs = list(written.values())
+
+
+def _pointed_at(need: Any, other: object) -> Any:
+    return {**need, "step": other} if isinstance(need, dict) else other
+
+
+def _inherit(step: OldStep, key: str, value: Any) -> None:
+    if key in ("group", "label"):
+        step.group_label = str(value)
+    elif key == "if" and key in step.fields:
+        step.fields[key] = f"({value}) && ({step.fields[key]})"
+    elif step.fields.setdefault(key, value) != value:
+        step.notes.append(not_carried(f"its group's {key}", value, "it has one of its own"))
+
+
+def _apply_defaults(document: Entry, step: OldStep) -> None:
+    if "commands" in step.fields or "plugins" in step.fields:
+        for key in ("env", "agents"):
+            if merged := pairs(document, key) | step.fields.get(key, {}):
+                step.fields[key] = merged
+        for key in (key for key in _DEFAULTS if key in document):
+            own = step.fields.setdefault(key, document[key])
+            if own is not document[key] and key == "secrets":
+                step.notes.append(not_carried("the pipeline's secrets", document[key], "add them"))
+
+
+def _refuse_cycle(steps: Sequence[OldStep]) -> None:
+    keyed = {step.key: step for step in steps if step.key}
+    try:
+        graph = {key: list(map(named_by, step.needs or [])) for key, step in keyed.items()}
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        problem = f"these steps wait for each other: {' -> '.join(cycle)}; remove one link"
+        keyed[cycle[0]].entry.refuse("depends_on", problem)

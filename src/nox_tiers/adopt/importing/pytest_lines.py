@@ -1,0 +1,119 @@
+"""Reading one command as a pytest run: its variables, time limit, paths and options."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nox_tiers.adopt.importing.shell import ASSIGNMENT, Word, within_checkout
+
+_SWITCH = re.compile(
+    r"-[xsvql]+|--(?:verbose|quiet|exitfirst|showlocals|strict(?:-\w+)?|forked|full-trace|runxfail"
+    r"|disable-(?:pytest-)?warnings|no-(?:header|summary|cov)|cov-(?:append|branch)|cache-clear"
+    r"|doctest-modules|continue-on-collection-errors|noconftest)"
+)
+_TAKES_A_VALUE = re.compile(
+    r"-[xsvql]*[kmpcoWrn]|--(?:ignore(?:-glob)?|deselect|maxfail|tb|durations(?:-min)?|color|capture"
+    r"|junit-?xml|basetemp|confcutdir|import-mode|override-ini|log-[\w-]+|timeout|reruns|dist|html"
+    r"|cov(?:-report|-config|-fail-under)?|numprocesses|shard-id|num-shards)"
+)
+# These run no tests, or take over what nox-tiers must decide.
+_NEEDS_OWN_PROCESS = re.compile(
+    r"-h|-V|(?:-p)?no:(?:xdist|cacheprovider)|--(?:help|version|co|collect-?only|fixtures|markers"
+    r"|setup-(?:only|plan)|pdb|trace|lf|last-failed|sw|stepwise|rootdir|pyargs|splits|tx|)(?:=.*)?"
+)
+_SHARD_FLAGS = tuple(
+    re.compile(rf"""\s--{flag}(?:=|\s+)("?)\$(?:{variable}|\{{{variable}(?::-\d+)?\}})\1(?!\S)""")
+    for flag, variable in (
+        ("shard-id", "BUILDKITE_PARALLEL_JOB"),
+        ("num-shards", "BUILDKITE_PARALLEL_JOB_COUNT"),
+    )
+)
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class NotAPart(Exception):
+    """It calls pytest, but has to stay a shell command. The message says why."""
+
+
+@dataclass
+class PytestLine:
+    words: Sequence[Word]  # pytest's arguments, as they were
+    env: dict[str, str]
+    seconds: float | None
+    as_module: bool
+    paths: list[str] = field(default_factory=list)  # from the project's top folder
+    args: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def without_shard_flags(line: str) -> str | None:
+    """None unless it has both of pytest-shard's flags, set from Buildkite's parallelism."""
+    count = r"\s--num-shards(?:=|\s+)\d+(?!\S)"
+    line, ids = _SHARD_FLAGS[0].subn("", line)
+    line, totals = re.subn(f"{_SHARD_FLAGS[1].pattern}|{count}", "", line)
+    return line if ids == totals == 1 else None
+
+
+def read_pytest(words: Sequence[Word]) -> PytestLine | None:
+    """None if the command is something else."""
+    rest, env, seconds = list(words), {}, None
+    while rest:
+        if ASSIGNMENT.match(rest[0].written) and "+=" not in rest[0].written:
+            name, _, value = rest[0].text.partition("=")
+            env[name] = value
+        elif rest[0].text == "timeout" and len(rest) > 1 and seconds is None:
+            if not (limit := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhd]?)", rest.pop(1).text)):
+                return None
+            seconds = float(limit[1]) * _SECONDS[limit[2]]
+        elif rest[0].text != "env":
+            break
+        del rest[0]
+    program = " ".join(word.text for word in rest[:3])
+    as_module = bool(re.fullmatch(r"python3? -m pytest", program))
+    if not as_module and program.partition(" ")[0] not in ("pytest", "py.test"):
+        return None
+    if unknown := next((word for word in words if not word.is_literal), None):
+        raise NotAPart(f"only the shell knows what {unknown.written} is")
+    return PytestLine(rest[3 if as_module else 1 :], env, seconds, as_module)
+
+
+def sort_arguments(line: PytestLine, root: Path, cwd: str, workspace: str | None) -> None:
+    """Where it is not certain which words are paths, all stay arguments, for pytest to sort."""
+    doubt, previous = None, ""
+    for word in line.words:
+        text = word.text
+        if _NEEDS_OWN_PROCESS.fullmatch(text) or text.startswith("@"):
+            raise NotAPart(f"{text} needs a pytest of its own")
+        path = within_checkout(posixpath.normpath(posixpath.join(cwd, text)), workspace)
+        open_option = re.fullmatch(r"-[xsvql]*\w|--[^=]+", previous)
+        if text.startswith("-") or (open_option and not _SWITCH.fullmatch(previous)):
+            is_value = text.startswith("-") or _TAKES_A_VALUE.fullmatch(previous)
+            if not is_value and _may_name_tests(root, path, text):
+                doubt = f"{text} may be a path or the value of {previous}"
+            if word.is_glob:
+                raise NotAPart(f"only the shell knows what {text} matches")
+            line.args.append(text)
+        else:
+            file, separator, names = text.partition("::")
+            path = within_checkout(posixpath.normpath(posixpath.join(cwd, file)), workspace)
+            if path.startswith(("/", "..")) or "\\" in path or file != file.strip() or not file:
+                doubt = f'"{text}" is no path within the project'
+            line.paths.append(path + separator + names)
+        if re.fullmatch(r"-n(?:\d+|auto|logical)?|--numprocesses(?:=.*)?", text):
+            line.notes.append("xdist's -n has no effect; for several workers, drop exclusive=True")
+        previous = text
+    if doubt:
+        if any(word.is_glob for word in line.words):
+            raise NotAPart(doubt)
+        line.paths, line.args = [], [word.text for word in line.words]
+        line.notes.append(f"{doubt}, so that line's paths stay in args=")
+
+
+def _may_name_tests(root: Path, path: str, text: str) -> bool:
+    if "::" in text or text.endswith((".py", "/")) or "test" in text.partition("/")[0]:
+        return True
+    return bool(text) and len(path) < 200 and (root / path).is_dir()
