@@ -110,11 +110,12 @@ def test_each_session_has_help(project, name):
         (["tests/test_aa.py"], ["tests/test_aa.py", "tests/test_a.py"]),
         (["--shard-id", "2", "--num-shards", "2"], ["--shard-id"]),
         (["--no-such-option"], ["--no-such-option"]),
+        (["-k", "a (b)"], ["a (b)", "expression"]),
     ],
     ids=lambda value: value[0],
 )
 def test_a_wrong_argument_is_explained_and_runs_nothing(project, witness, arguments, words):
-    project.declare(DECLARED)
+    project.declare(DECLARED + 'lint = Suite("lint", parts=[Command("true")])')
     assert_refused(project.run("l2", *arguments), *words)
     assert witness.take() == []
 

@@ -4,7 +4,6 @@ import pytest
 
 from nox_tiers.planning.jobs import jobs_of, merge_steps, split_filters
 from nox_tiers.planning.narrowing import narrow
-from nox_tiers.records.errors import UserError
 from nox_tiers.records.job import Request
 from nox_tiers.records.project import CommandSpec, Project, PytestSpec, SuiteSpec, TierSpec
 
@@ -39,12 +38,6 @@ def kept(*, paths=(), args=(), failed=None, ordered=False):
 )
 def test_only_parts_that_can_hold_a_wanted_test_are_kept(how, parts):
     assert kept(**how) == parts
-
-
-@pytest.mark.parametrize("expression", ["a b", "a and", "(a", "a (b)"])
-def test_a_broken_expression_is_bad_input(expression):
-    with pytest.raises(UserError, match="expression"):
-        kept(args=("-k", expression))
 
 
 def test_every_spelling_of_a_filter_is_found():
