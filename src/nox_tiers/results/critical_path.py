@@ -14,7 +14,7 @@ from nox_tiers.records.result import ON_THE_CLOCK, Result, Run, Span
 from nox_tiers.results.clocks import covered
 
 _JITTER = 0.002  # one span's end and the next one's start are separate readings of the clock
-_COINCIDENCE = 0.25  # an unrelated span is blamed only if it ended this much after any related one
+_COINCIDENCE = 0.25  # seconds; ends and starts that lie closer count as simultaneous
 
 
 @dataclass(frozen=True)
@@ -78,17 +78,31 @@ class _History:
     def cause_of(self, at: int) -> int | None:
         """Always an earlier position, so that a walk ends."""
         span = self.spans[at]
-        latest = min(at, bisect_right(self._ends, span.start + _JITTER)) - 1
-        if latest < 0:
-            return None
+        latest = self._last_by(span.start + _JITTER, at)
         own = self._last_to_free(("worker", span.worker), latest)
-        if own is not None and span.start - self._ends[own] <= _COINCIDENCE:
-            return own
-        found = (self._last_to_free(thing, latest) for thing in _needed_by(span))
-        related = max((each for each in found if each is not None), default=None)
+        related = self._last_related(span, latest)
+        # A worker's successor may start while that worker is still being cleared away.
+        leaving = self._last_related(span, self._last_by(span.start + _COINCIDENCE, at))
+        if leaving is not None and self.spans[leaving].activity != "run":
+            leaving = None
+        for cause in (own, related, leaving):
+            if cause is not None and self._handed_over(self.spans[cause], span):
+                return cause
         if related is not None and self._ends[latest] - self._ends[related] <= _COINCIDENCE:
             return related
-        return latest  # a cap on workers, or a suite that had to pass first
+        return latest if latest >= 0 else None  # a cap on workers, or a suite that came first
+
+    @staticmethod
+    def _handed_over(cause: Span, span: Span) -> bool:
+        return cause.start <= span.start and span.start - cause.end <= _COINCIDENCE
+
+    def _last_by(self, time: float, before: int) -> int:
+        """-1 if nothing had ended."""
+        return min(before, bisect_right(self._ends, time)) - 1
+
+    def _last_related(self, span: Span, latest: int) -> int | None:
+        found = (self._last_to_free(thing, latest) for thing in _needed_by(span))
+        return max((each for each in found if each is not None), default=None)
 
     def _last_to_free(self, thing: Hashable, latest: int) -> int | None:
         positions = self._freeing.get(thing, [])

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nox_tiers.records.result import Result, Row, SuiteTime, TierTime
-from nox_tiers.records.units import show_duration
 from nox_tiers.reports.page.markup import Html, table, tag
 from nox_tiers.reports.summary import against_budget, beside_the_clock, counts
 from nox_tiers.results.verdict import is_over
@@ -31,7 +30,8 @@ def _lines(result: Result) -> Iterator[Html]:
         for suite in (suite for suite in result.suites if suite.tier == tier.name):
             tally = counts(by_job.get((suite.tier, suite.name, suite.hardware), ()))
             yield _line("suite", suite, suite.hardware, scale, tally)
-        if aside := _aside(tier):
+        if beside := beside_the_clock(tier):
+            aside = f"Beside {tier.name}'s wall-clock: {beside}"
             yield tag("tr.aside", tag("td.quiet", aside, colspan="7"))
 
 
@@ -61,9 +61,3 @@ def _bar(time: TierTime | SuiteTime, tier_scale: float) -> Html:
         tag("i.over", style=f"width:{over / scale:.2%}") if over else "",
         aria_hidden="true",
     )
-
-
-def _aside(tier: TierTime) -> str:
-    waits = f"Beside {tier.name}'s wall-clock: {beside_the_clock(tier)}." if tier.waits else ""
-    paid = f"GPU time, busy or not: {show_duration(tier.device_seconds)}."
-    return f"{waits} {paid if tier.device_seconds else ''}".strip()

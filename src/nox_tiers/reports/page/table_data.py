@@ -13,7 +13,8 @@ from nox_tiers.reports.rerun import Reruns
 from nox_tiers.reports.text import one_line
 
 _LONGEST_ID = 1000  # characters
-_ALL_OUTPUT = 4_000_000  # characters in the page, after which a row keeps one line
+_IN_FULL = 4_000_000  # characters of output in the page, after which a row keeps one line
+_AT_ALL = 6_000_000
 _ONE_LINE = 200
 _COMMANDS = 5000
 _WORTH_A_RERUN = FAILING | {"flaky", "quarantined"}
@@ -71,12 +72,17 @@ def _facts(row: Row) -> str:
 
 def _messages(rows: Sequence[Row]) -> list[str]:
     """The worst outcomes get the room first."""
-    kept, room = {"": ""}, _ALL_OUTPUT
+    kept, used = {"": ""}, 0
     for row in sorted((row for row in rows if row.message), key=lambda row: _RANKS[row.outcome]):
         if row.message not in kept:
-            text = shorten(row.message, LONGEST_OUTPUT)
-            room -= len(text)
-            if room < 0 and len(text) > _ONE_LINE:
-                text = f"{headline(row.message)[:_ONE_LINE]}\n[the rest is in result.json]"
-            kept[row.message] = text
+            kept[row.message] = _cut(row.message, used)
+            used += len(kept[row.message])
     return [kept[row.message] for row in rows]
+
+
+def _cut(message: str, used: int) -> str:
+    if used >= _AT_ALL:
+        return "[the output is in result.json]"
+    if used >= _IN_FULL and len(message) > _ONE_LINE:
+        return f"{headline(message)[:_ONE_LINE]}\n[the rest is in result.json]"
+    return shorten(message, LONGEST_OUTPUT)

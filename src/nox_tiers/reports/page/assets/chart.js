@@ -22,7 +22,19 @@ function piecesOf(track) {
   pieces.push(...spans.filter((span) => span.kind !== "run"));
   pieces.sort((a, b) => a.start - b.start);
   const [start, end] = [spans[0].start, spans.reduce((last, span) => Math.max(last, span.end), 0)];
-  return { facts: track.facts, spans, start, end, pieces: withPauses(pieces, start, end) };
+  const critical = joined(spans.filter((span) => span.critical));
+  return { facts: track.facts, critical, start, end, pieces: withPauses(pieces, start, end) };
+}
+
+// One outline around spans that touch: hundreds of small ones would blacken a lane.
+function joined(spans) {
+  const stretches = [];
+  for (const { start, end } of spans) {
+    const last = stretches.at(-1);
+    if (last && start - last.end < SHORTEST_PAUSE) last.end = end;
+    else stretches.push({ start, end });
+  }
+  return stretches;
 }
 
 function withPauses(pieces, start, end) {
@@ -59,13 +71,20 @@ function tickLabel(time, step) {
   return duration(time - hiddenSeconds) + (hiddenSeconds ? `${hiddenSeconds}s` : "");
 }
 
+function heightFor(boxes, low, high) {
+  const thinnest = boxes.reduce((share, box) => Math.min(share, box[2]), 1);
+  return Math.round(clamp(9 / thinnest, low, high));
+}
+
 class Chart {
   constructor(run, view) {
     Object.assign(this, { run, view, canvas: element("canvas"), lanes: [], height: AXIS });
     const tracks = run.tracks.map(piecesOf);
+    // Devices' lanes are equally high, so that equal claims look equal.
+    const onDevices = run.lanes.filter((lane) => lane.idle).flatMap((lane) => lane.boxes);
+    const deviceHeight = heightFor(onDevices, 30, 80);
     for (const { name, idle, boxes } of run.lanes) {
-      const thinnest = boxes.reduce((low, box) => Math.min(low, box[2]), 1);
-      const height = Math.round(clamp(9 / thinnest, idle ? 30 : 18, idle ? 88 : 54));
+      const height = idle ? deviceHeight : heightFor(boxes, 18, 54);
       const lane = { name, idle, height, y: this.height };
       lane.boxes = boxes.map(([at, top, share]) => ({
         lane, track: tracks[at], y: lane.y + top * height, height: share * height,
@@ -117,11 +136,16 @@ class Chart {
     const shown = this.boxes.filter((box) => this.shows(box.track));
     for (const box of shown) this.drawPieces(painter, box);
     for (const box of shown) this.drawMarks(painter, box);
-    if (cursor) {
-      const [x, y, width, height] = this.rectangle(cursor.box, cursor.box.track.pieces[cursor.index]);
-      painter.outline("surface", x - 1, y - 1, width + 2, height + 2, 5);
-      painter.outline("focus", x - 1, y - 1, width + 2, height + 2, 2.5);
-    }
+    if (cursor) this.drawCursor(painter, cursor);
+  }
+
+  // Clear of a short failure's flag, which is wider than the test.
+  drawCursor(painter, { box, index }) {
+    const [x, y, width, height] = this.rectangle(box, box.track.pieces[index]);
+    const margin = Math.max(1, (14 - width) / 2);
+    const frame = [x - margin, y - 2, width + 2 * margin, height + 4];
+    painter.outline("surface", ...frame, 4);
+    painter.outline("focus", ...frame, 2.5);
   }
 
   shows({ start, end }) {
@@ -163,8 +187,8 @@ class Chart {
   }
 
   drawMarks(painter, box) {
-    for (const span of box.track.spans) {
-      if (span.critical && this.shows(span)) painter.outline("ink", ...this.rectangle(box, span));
+    for (const stretch of box.track.critical) {
+      if (this.shows(stretch)) painter.outline("ink", ...this.rectangle(box, stretch));
     }
     for (const kind of ["warn", "bad"]) {
       let flagged = -Infinity;

@@ -40,7 +40,7 @@ function describe(place) {
   const { lane, track } = place.box;
   const piece = pieceAt(place);
   const isTest = "at" in piece && piece.kind !== "fixture";
-  const critical = track.spans.some((span) => span.critical && !distance(span, middleOf(piece)));
+  const critical = track.critical.some((stretch) => !distance(stretch, middleOf(piece)));
   const facts = [
     `${duration(piece.end - piece.start)} from ${duration(piece.start)}`,
     lane.name,
