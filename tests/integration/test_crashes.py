@@ -158,6 +158,16 @@ def test_a_worker_that_can_never_start_ends_the_job_with_the_cause(project, trou
     assert_red(run)
 
 
+def test_a_worker_that_its_controller_cannot_set_up_ends_the_job_with_the_cause(project):
+    project.declare('l2 = Tier("l2")\nall = Suite("all", paths=["tests"], timeout="20s")')
+    write(project, "conftest.py", "def pytest_configure_node(): open('no-such-settings')")
+    write(project, "tests/test_a.py", "def test_a(): pass")
+    run = project.run()
+    assert "no-such-settings" in run.output
+    assert "timeout of 20s" not in run.output
+    assert_red(run)
+
+
 def test_trouble_in_the_teardown_of_wider_fixtures_is_charged_to_the_last_test(project):
     cases = {
         "module_raises": ("module", "raise RuntimeError", "error"),

@@ -80,9 +80,10 @@ def test_one_user_waits_for_another_and_takes_over_when_that_run_is_killed(host,
 
     def start(uid):
         out = host.scratch / f"out-{uid}"
+        own = {"HOME": str(out), "USER": f"user{uid}", "TMPDIR": str(host.scratch)}
         private = ["sh", "-c", 'umask 077; exec "$@"', "sh"]
         command = [*as_user(uid), *private, sys.executable, "-m", "nox", "-s", "l2", "--"]
-        return Running([*command, "--out", str(out)], host, out, {"HOME": str(out)})
+        return Running([*command, "--out", str(out)], host, out, own)
 
     host.root.chmod(0o777)
     first = start(61001)

@@ -176,7 +176,7 @@ def test_no_hook_can_pass_a_test_that_failed_or_never_ran(project):
                 return hasattr(session.config, "workerinput") or None
             """,
         "start": "def pytest_sessionstart(): pytest.exit('nothing to do', returncode=0)",
-        "report": "def pytest_runtest_logreport(): raise RuntimeError('a broken plugin')",
+        "logging": "def pytest_runtest_logreport(): raise RuntimeError('a broken plugin')",
     }
     project.declare(f'l2 = Tier("l2")\nsuites = [Suite(n, paths=[n]) for n in {[*hooks]}]')
     for name, hook in hooks.items():

@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 
 import pytest
 from support.probing import assert_green, assert_red, junit_cases, note, notes, wait_for, write
-from support.projects import Running, wait_until
+from support.projects import PATIENCE, Running, wait_until
 
 STOP_SECONDS = 8
 
@@ -149,4 +150,21 @@ def test_after_a_controller_is_killed_its_workers_end_and_the_run_is_red(project
     assert len(run.rows) == 3
     assert "controller" in run.output
     assert_red(run)
+    assert not project.processes()
+
+
+def test_a_reader_that_goes_away_does_not_cost_the_report(project):
+    write(project, "tests/test_a.py", "def test_a(): wait_for('gone')\ndef test_b(): assert False")
+    out = project.scratch / "out"
+    command = [sys.executable, "-m", "nox", "-s", "l2", "--", "--out", str(out)]
+    with subprocess.Popen(
+        command, cwd=project.root, env=project.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as nox:
+        assert any(line.startswith(b"l2") for line in nox.stdout)
+        nox.stdout.close()
+        note(project, "gone")
+        assert nox.wait(PATIENCE) != 0
+    result = json.loads((out / "result.json").read_text())
+    assert result["status"] != "passed"
+    assert len(result["tests"]) == 2
     assert not project.processes()
