@@ -6,6 +6,8 @@ default = Environment(
     "default",
     install=["torch==2.13.0", "transformers", "accelerate"],
     constraints="constraints/default.txt",
+    # Imported once, in place of once for each collection and each worker.
+    preload=["torch", "transformers.models.auto.modeling_auto", "transformers.modeling_utils"],
 )
 
 # PyPI's torch sees no AMD GPU, so AMD machines bring these packages in their image.

@@ -150,7 +150,7 @@ def _optional_counts(parts: Sequence[Surveyed]) -> Iterator[Finding]:
             kind = (each.job.hardware.accelerator, test.claim.devices)
             examples.setdefault(kind, (test.test.id, each.job))
             if is_mandatory(each.job):
-                covered.add(kind)
+                covered |= {kind, (kind[0], 1)}  # whatever runs on several, runs on one
     for (accelerator, count), (test_id, job) in examples.items():
         # A group with no mandatory job at all is a finding of its own.
         if (accelerator, count) not in covered and job.hardware.name in mandatory_kinds:

@@ -8,7 +8,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from nox_tiers.commands.publishing import JUNIT
+from nox_tiers.commands.publishing import JUNIT, PAGE
 from nox_tiers.processes import presence
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.paths import slug
@@ -43,7 +43,7 @@ def clear_folder(root: Path, out: Path | None, session: str) -> Path:
                 log.unlink()
             for data in folder.glob("coverage/*/.coverage*"):
                 data.unlink()
-        for file in (RESULT, JUNIT, JOURNAL):
+        for file in (RESULT, JUNIT, PAGE, JOURNAL):
             (folder / file).unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}; give another --out") from None

@@ -8,16 +8,18 @@ from nox_tiers.records.errors import MachineFault
 from nox_tiers.records.result import Result
 from nox_tiers.reports import summary
 from nox_tiers.reports.junit import junit_xml
+from nox_tiers.reports.page import report_html
 from nox_tiers.reports.text import show
 from nox_tiers.results.folders import RESULT
 from nox_tiers.results.storage import to_json, write_whole
 
-JUNIT = "junit.xml"
+JUNIT, PAGE = "junit.xml", "report.html"
 
 
 def write_reports(result: Result, folder: Path, junit_copy: Path | None = None) -> None:
     try:
         write_whole(folder / RESULT, to_json(result) + "\n")
+        write_whole(folder / PAGE, report_html(result))
         xml = junit_xml(result)
         for path in filter(None, (folder / JUNIT, junit_copy)):
             write_whole(path, xml)
@@ -33,5 +35,7 @@ def print_summary(result: Result, folder: Path | None, *, folding: bool = False)
         show(f"\n{'+++ ' * folding}{heading}\n{text}".rstrip())
     show("+++ Summary" * folding + f"\n{summary.overview(result)}\n")
     if folder:
-        show(f"Results: {summary.shown_path(folder)}")
+        show(
+            f"Results: {summary.shown_path(folder / PAGE if (folder / PAGE).exists() else folder)}"
+        )
     show(summary.last_line(result))

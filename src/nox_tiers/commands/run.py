@@ -50,7 +50,7 @@ def main(call: Call, named: Request) -> int:
         install(call.project, needed, no_venv=call.no_venv)
         return 0
     code = fingerprint(root)
-    earlier = resuming.read_earlier(request.resume, code, request.shard) if request.resume else None
+    earlier = resuming.read_earlier(request.resume, code, request) if request.resume else None
     out = clear_folder(root, request.out, call.session)
     try:
         plan = prepare(call.project, request, out)

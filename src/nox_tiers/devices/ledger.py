@@ -10,6 +10,7 @@ import getpass
 import json
 import os
 import socket
+import stat
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -51,8 +52,11 @@ class Held:
     path: Path
     descriptor: int
 
-    def release(self) -> None:
-        """The entry lives on while a keeper holds it; the next reader then removes it."""
+    def release(self, *, vacant: bool = True) -> None:
+        """Unless `vacant`, the entry lives on for as long as a keeper holds it."""
+        if vacant:
+            with suppress(OSError):
+                self.path.unlink()
         os.close(self.descriptor)
 
 
@@ -68,6 +72,10 @@ class Ledger:
     def __init__(self, environ: Mapping[str, str]) -> None:
         chosen = environ.get("NOX_TIERS_LOCK_DIR", "").strip()
         self.folder = Path(chosen or _DEFAULT_FOLDER).expanduser().absolute()
+        with suppress(OSError):
+            # In a folder like /tmp, no user may use or clear away the files of another.
+            if self.folder.stat().st_mode & stat.S_ISVTX:
+                self.folder /= "leases"
         self._lock = FileLock(self.folder / "ledger.lock", mode=0o666)
         self._known: dict[str, Entry] = {}  # entries never change
 
@@ -98,7 +106,8 @@ class Ledger:
             if path.is_symlink():
                 continue
             if presence.is_held(path):
-                live[path.name] = self._known.get(path.name) or _parse(path)
+                with suppress(FileNotFoundError):  # released just now
+                    live[path.name] = self._known.get(path.name) or _parse(path)
             else:
                 with suppress(OSError):
                     path.unlink()

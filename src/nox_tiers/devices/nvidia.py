@@ -74,6 +74,8 @@ def memory_in_use(gpu: Device) -> MemoryUse | None:
         _start(nvml)
         handle = nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
         memory = _memory(nvml, handle)
+    except nvml.NVMLError_GpuIsLost:
+        return MemoryUse(gpu.memory, ("no process: the driver has lost it, and it needs a reset",))
     except nvml.NVMLError:
         return None
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 
 from nox_tiers.planning import fit
@@ -26,7 +27,11 @@ def select_jobs(project: Project, request: Request) -> list[Job]:
             needed = with_prerequisites(
                 project, [j.suite.name for j in chosen if j.tier.name == tier]
             )
-            chosen |= dict.fromkeys(job for job in jobs_in(tier) if job.suite.name in needed)
+            chosen |= dict.fromkeys(
+                replace(job, parts=tuple(replace(part, prerequisite=True) for part in job.parts))
+                for job in jobs_in(tier)
+                if job.suite.name in needed and job not in chosen
+            )
     return list(chosen)
 
 

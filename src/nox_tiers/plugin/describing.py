@@ -102,14 +102,14 @@ def _reruns(item: pytest.Item) -> Reruns:
         return _NO_RERUNS
 
     def patterns(name: str) -> tuple[str, ...]:
-        found = own.get(name, rerun_patterns(config, name))
+        found = own.get(name, _rerun_patterns(config, name))
         found = [found] if isinstance(found, str | type) else found
         return tuple(getattr(each, "__name__", each) for each in found or ())
 
     return Reruns(int(times), patterns("only_rerun"), patterns("rerun_except"))
 
 
-def rerun_patterns(config: pytest.Config, name: str) -> list[str]:
+def _rerun_patterns(config: pytest.Config, name: str) -> list[str]:
     try:
         return list(config.getoption(name, None) or config.getini(name) or ())
     except ValueError:  # older releases have no such setting

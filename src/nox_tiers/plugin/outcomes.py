@@ -18,10 +18,10 @@ from nox_tiers.records.messages import MOST_TEXT, Finished
 from nox_tiers.records.result import Outcome
 from nox_tiers.records.wording import shorten
 
-OUT_OF_MEMORY = (
+_OUT_OF_MEMORY = (
     r"OutOfMemoryError|(?:CUDA|HIP)(?: error:)? out of memory|(?:cuda|hip)ErrorMemoryAlloc"
 )
-POISONED = (
+_POISONED = (
     r"(?:CUDA|HIP) error: (?!out of memory)|illegal memory access|device-side assert"
     r"|CUBLAS_STATUS_EXECUTION_FAILED|unhandled cuda error"
 )
@@ -70,12 +70,14 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
-        self, call: pytest.CallInfo[None]
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, object, object]:
         error = call.excinfo and call.excinfo.value
         while error and len(self._errors) < 20:
             self._errors += traceback.format_exception_only(error)[-1:]
             error = error.__cause__ or error.__context__
+        if call.excinfo and hasattr(item, "execution_count") and self._is_poisoned():
+            item.execution_count = sys.maxsize  # any further attempt needs a new process
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -127,9 +129,12 @@ class Outcomes:
     def _trouble(self, *, failed: bool) -> Literal["out_of_memory", "poisoned"] | None:
         errors = "\n".join(self._errors)
         # A server that ran out of memory says so only in its output.
-        if failed and re.search(OUT_OF_MEMORY, errors + self._reports[-1].capstderr):
+        if failed and re.search(_OUT_OF_MEMORY, errors + self._reports[-1].capstderr):
             return "out_of_memory"
-        return "poisoned" if re.search(POISONED, errors) or _cuda_is_broken() else None
+        return "poisoned" if self._is_poisoned() else None
+
+    def _is_poisoned(self) -> bool:
+        return any(re.search(_POISONED, error) for error in self._errors) or _cuda_is_broken()
 
 
 def _is_subtest(report: pytest.TestReport) -> bool:

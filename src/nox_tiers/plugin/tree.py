@@ -116,7 +116,8 @@ def _seeded() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
 def text_of(report: pytest.CollectReport | pytest.TestReport) -> str:
     if isinstance(report.longrepr, tuple):
         return str(report.longrepr[2]).removeprefix("Skipped: ")
-    return report.longreprtext
+    text = report.longreprtext  # which strips the margin of the first line only
+    return "    " * (text.startswith(("def ", "async def ", "@")) and "\n>" in text) + text
 
 
 def output_of(report: pytest.CollectReport | pytest.TestReport) -> str:

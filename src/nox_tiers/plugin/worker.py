@@ -11,12 +11,12 @@ from typing import NoReturn
 
 import pytest
 
-from nox_tiers.devices.masks import MASK_VARIABLES, ROCR_MASK, entries_of
 from nox_tiers.plugin import handover, xdist_adapter
-from nox_tiers.plugin.describing import by_id, is_skipped, rerun_patterns
+from nox_tiers.plugin.describing import by_id, is_skipped
 from nox_tiers.plugin.entry import MODEL_SOURCE
 from nox_tiers.plugin.marks import model_requests
-from nox_tiers.plugin.outcomes import POISONED, Outcomes
+from nox_tiers.plugin.mask_guard import MaskGuard
+from nox_tiers.plugin.outcomes import Outcomes
 from nox_tiers.plugin.role import Role
 from nox_tiers.plugin.tree import text_of
 from nox_tiers.processes.link import Link
@@ -54,7 +54,7 @@ class Worker(Role):
     def __init__(self, link: Link, work: m.Work) -> None:
         super().__init__(link, work.run)
         self._work = work
-        self._masks = {name: os.environ.get(name) for name in (*MASK_VARIABLES, ROCR_MASK)}
+        self._mask = MaskGuard()
         self._outcomes = Outcomes(on_rerun=lambda: self.send(m.Started(self._current)))
         self._reporting = xdist_adapter.Reporting()
         self._collected: list[pytest.Item] = []
@@ -70,7 +70,7 @@ class Worker(Role):
 
     def install(self) -> None:
         super().install()
-        handover.waiting += [self._outcomes, self.strays, self._reporting]
+        handover.waiting += [self._outcomes, self.strays, self._mask, self._reporting]
 
     def wants(self, file: str) -> bool:
         return file in self._work.files
@@ -83,8 +83,6 @@ class Worker(Role):
 
     def configure_options(self, config: pytest.Config) -> None:
         config.stash[MODEL_SOURCE] = self._get_model
-        if hasattr(config.option, "rerun_except"):  # those are tried again in a new process
-            config.option.rerun_except = [*rerun_patterns(config, "rerun_except"), POISONED]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -97,9 +95,13 @@ class Worker(Role):
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._collected.append(item)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self) -> Generator[None]:
         self.share_captures()
+        result = yield
+        if self._mask.problem:
+            pytest.fail(self._mask.problem, pytrace=False)
+        return result
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -157,7 +159,7 @@ class Worker(Role):
         task = self._tasks.popleft()
         item = self._item(session, task)
         following = self._item(session, self._tasks[0]) if self._tasks else None
-        if problem := self._changed_mask():
+        if problem := self._mask.changed_by_imports(self.tree.import_env, first=not self._current):
             self.send(m.Refused(problem))
             self._await_word()
             return
@@ -208,18 +210,6 @@ class Worker(Role):
             "Or else keep its id free of values that differ between processes."
         )
 
-    def _changed_mask(self) -> str | None:
-        """Only by imports: a test may well change it for the processes that it starts."""
-        for name, given in self._masks.items():
-            found = self.tree.import_env.get(name, given) if self._current else os.environ.get(name)
-            if found != given and _visible(found) != _visible(given):
-                return (
-                    f"{name} was {given!r} when this worker started, and a conftest or an import "
-                    f"changed it to {found!r}, so tests would use devices that others hold. "
-                    'Remove that line, or skip it when "NOX_TIERS_TIER" is in os.environ.'
-                )
-        return None
-
     def _get_model(self, request: ModelRequest) -> LocalModel:
         with self._asking, self._outcomes.paused():
             self._asked[request] = None
@@ -242,10 +232,6 @@ class Worker(Role):
         printed = "".join(text for _, _, text in sections)
         os.write(self._log, f"\n{printed}{excinfo.exconly()}\n".encode(errors="replace"))
         return (yield)
-
-
-def _visible(mask: str | None) -> set[str] | None:
-    return None if mask is None else set(entries_of(mask)) - {"-1"}
 
 
 def _tear_down(session: pytest.Session, keep_for: pytest.Item | None) -> str:

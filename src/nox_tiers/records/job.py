@@ -39,7 +39,7 @@ class Part:
     keywords: tuple[str, ...] = ()  # likewise, for -k
     args: tuple[str, ...] = ()
     narrowing: tuple[str, ...] = ()  # paths and ids, from the command line or --lf
-    prerequisite: bool = False  # a command that is kept only because later parts need it
+    prerequisite: bool = False  # it runs only because other parts need it
 
 
 @dataclass(frozen=True, eq=False)

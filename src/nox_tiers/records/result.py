@@ -97,6 +97,7 @@ class JobInfo:
     hardware: str
     parts: dict[int, str]  # the label of each part, by index
     budget_seconds: float | None = None
+    prerequisites: tuple[int, ...] = ()  # parts that run only because others need them
 
 
 @dataclass(frozen=True)

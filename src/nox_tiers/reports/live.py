@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -52,7 +53,7 @@ class LiveView(Lines):
             Text(one_line(text), "yellow", no_wrap=True) for text in list(board.waits.values())
         ]
         counts = Text(f"{sum(dict(board.outcomes).values())}/{board.selected} tests")
-        for outcome, count in dict(board.outcomes).items():
+        for outcome, count in sorted((+Counter(dict(board.outcomes))).items()):
             counts.append(f"  {count} {outcome}", "red" if outcome in FAILING else "green")
         return Group(self._budgets(), counts, *waits, self._devices())
 
@@ -76,15 +77,17 @@ class LiveView(Lines):
         grid.add_column(justify="right", min_width=6)
         grid.add_column()
         now, workers = time.monotonic(), list(self.board.workers.values())
+        room, idle = max(20, self._console.width - 30), []
         for device in (*self.board.devices, None):
             doings = [w for w in workers if (device in w.devices if device else not w.devices)]
             name = Text(one_line(device or "no device", 16))
-            room = max(20, self._console.width - 30)
             for doing in doings:
                 grid.add_row(
                     name, show_duration(round(now - doing.since)), Text(one_line(doing.what, room))
                 )
                 name = Text()
             if device and not doings:
-                grid.add_row(name, "", Text("idle", "dim"))
+                idle.append(device)
+        if idle:
+            grid.add_row(Text("idle", "dim"), "", Text(one_line(", ".join(idle), room), "dim"))
         return grid

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 
 from nox_tiers.records.project import ALL_TESTS, AS_FOUND
@@ -12,7 +13,8 @@ def quote(word: str) -> str:
     """For bash and zsh, on one line."""
     if word.isprintable():
         return shlex.quote(word)
-    data = word.encode(errors="surrogateescape" if "\udc80" <= max(word) <= "\udcff" else "replace")
+    raw_bytes = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", word)  # no shell can pass the others
+    data = raw_bytes.encode(errors="surrogateescape")
     return (
         "$'"
         + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data)

@@ -123,9 +123,11 @@ def against_budget(time: TierTime | SuiteTime) -> list[str]:
 
 
 def beside_the_clock(tier: TierTime) -> str:
-    waits = [f"{show_duration(time)} {WAITS.get(kind, kind)}" for kind, time in tier.waits.items()]
-    paid = [f"{tier.device_seconds / 60:,.1f} device-minutes"] if tier.device_seconds else []
-    return listing(waits + paid)
+    waits = listing(
+        f"{show_duration(time)} {WAITS.get(kind, kind)}" for kind, time in tier.waits.items()
+    )
+    paid = f"used {tier.device_seconds / 60:,.1f} device-minutes" * bool(tier.device_seconds)
+    return "; ".join(filter(None, [waits and f"not counted: {waits}", paid]))
 
 
 def clock_table(result: Result) -> str:
@@ -141,7 +143,7 @@ def clock_table(result: Result) -> str:
             if (suite.name, suite.hardware) != (ALL_TESTS.name, AS_FOUND.name):
                 lines.append([f"  {suite.name}", suite.hardware, *against_budget(suite), tally])
         if beside_the_clock(tier):
-            beside.append(f"Beside {one_line(tier.name)}'s wall-clock: {beside_the_clock(tier)}")
+            beside.append(f"{one_line(tier.name)}: {beside_the_clock(tier)}")
     return "\n".join([table(lines, right=(2, 3, 4)), *beside]) if result.tiers else ""
 
 

@@ -129,7 +129,10 @@ def _status(result: Result, may_be_empty: bool) -> tuple[Status, str]:
         return "error", f"{count_of(outcomes['not_run'], 'test')} did not run"
     if not result.runs and not may_be_empty:
         return "error", "there is no run to judge"
-    ran = {row.tier for row in result.tests if row.outcome in PASSING | {"quarantined"}}
+    jobs = (job for run in result.runs for job in run.info.jobs)
+    support = {(job.tier, job.suite, job.hardware, at) for job in jobs for at in job.prerequisites}
+    counted = PASSING | {"quarantined"}
+    ran = {r.tier for r in result.tests if r.outcome in counted and r.key[1:] not in support}
     for tier in (tier.name for tier in result.tiers if tier.name not in ran and not may_be_empty):
         if any(row.tier == tier for row in result.tests):
             return "error", f"nothing ran in {tier}: every test was skipped or unavailable"

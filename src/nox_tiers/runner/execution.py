@@ -91,7 +91,12 @@ def _describe(plan: Plan, run_id: str, code: str) -> RunInfo:
         describe_machine(plan),
         tuple(TierInfo(tier.name, tier.budget, tier.over_budget) for tier in tiers.values()),
         tuple(
-            JobInfo(*job.key, {p.index: job.label(p) for p in job.parts}, job.budget)
+            JobInfo(
+                *job.key,
+                {p.index: job.label(p) for p in job.parts},
+                job.budget,
+                tuple(p.index for p in job.parts if p.prerequisite),
+            )
             for job in jobs
         ),
         devices=tuple(device.label for device in devices),

@@ -123,9 +123,9 @@ class Host:
             return None
         return max(0, *(self._use[at].used - self._baseline[at] for at in seat.devices))
 
-    def release(self, lease: Held) -> None:
+    def release(self, lease: Held, *, vacant: bool) -> None:
         self._leases.discard(lease.path.name)
-        lease.release()
+        lease.release(vacant=vacant)
 
     def queue_for(self, wait: Wait | None, *, served: bool) -> None:
         """Keep our turn while we wait for the same thing. Once `served`, go to the back."""

@@ -52,7 +52,9 @@ class Occupant:
             if self.child:
                 self.child.close_captures()
             self.doing(None)
-            self.context.scheduler.vacate(self.seat, self.lease)
+            exited = self.child.exited if self.child else Exited(0)
+            vacant = exited is not None and exited.status is not None
+            self.context.scheduler.vacate(self.seat, self.lease, vacant=vacant)
             self.part.worker_gone(self)
 
     def take_chunk(self) -> None:

@@ -7,21 +7,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from nox_tiers.records.errors import UserError
-from nox_tiers.records.job import Shard
+from nox_tiers.records.job import Request, Shard
 from nox_tiers.records.result import PASSING, Result, Row, RowKey
 from nox_tiers.results.folders import read_folder
 from nox_tiers.runner.part import PartRun
 
 
-def read_earlier(folder: Path, code: str, shard: Shard) -> Result:
+def read_earlier(folder: Path, code: str, request: Request) -> Result:
     earlier = read_folder(folder)
     if not earlier.runs or any(run.info.code != code for run in earlier.runs):
         raise UserError(
             f"the code has changed since the run in {folder}, so its passes prove nothing; "
             "run without --resume, or use --lf to try only the failures"
         )
+    if any(run.info.swaps != request.swaps for run in earlier.runs):
+        raise UserError(
+            f"the run in {folder} had other models; resume it with the same --swap-model"
+        )
     info = earlier.runs[0].info
-    if len(earlier.runs) == 1 and Shard(info.shard_id, info.num_shards) != shard:
+    if len(earlier.runs) == 1 and Shard(info.shard_id, info.num_shards) != request.shard:
         wanted = f"--shard-id {info.shard_id} --num-shards {info.num_shards}"
         raise UserError(f"the run in {folder} had {wanted}; resume it with the same")
     return earlier

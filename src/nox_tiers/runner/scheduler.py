@@ -77,8 +77,8 @@ class Scheduler:
             del self.state.queues[lane]
         self.wake()
 
-    def vacate(self, seat: Seat, lease: Held) -> None:
-        self._host.release(lease)
+    def vacate(self, seat: Seat, lease: Held, *, vacant: bool) -> None:
+        self._host.release(lease, vacant=vacant)
         del self.state.seats[seat.id], self._occupants[seat]
         self.wake()
 
