@@ -19,10 +19,10 @@ from nox_tiers.records.wording import listing
 
 # `nox -s l2` on a laptop must never push or deploy anything.
 _ACTS_OUTSIDE = re.compile(
-    r"(?:^|[\n;&|(])\s*(?:\w+=\S*\s+|sudo\s+)*"
+    r"(?:^|[\n;&|(])[ \t]*(?:\w+=\S* +|sudo +)*"
     r"(docker(?:-compose)?|podman|buildkite-agent|kubectl|helm|terraform|aws|gcloud|gsutil|az|twine"
     r"|ssh|scp|srun|sbatch|git push|\w+ publish|(?:(?:make|bash|sh|python3?) )?"
-    r"[\w./-]*(?:deploy|publish|release|upload)[\w.-]*)(?![\w/=-])"
+    r"[\w./-]*(?:deploy|publish|push|release|upload)[\w.-]*)(?![\w/=-])"
 )
 _SOUNDS_LIKE_A_CHECK = re.compile(
     r"(?<![a-z])(?:(?:unit|doc|c)?tests?|lint|checks?|smoke|e2e|examples?|bench(?:marks?)?|evals?"
@@ -121,7 +121,7 @@ def _why_raw(old: OldStep, text: str) -> str | None:
         return "it has no commands of its own"
     if key := next((key for key in ("matrix", "signature", "skip") if fields.get(key)), None):
         return f'it has "{key}", which only Buildkite acts on'
-    if found := _ACTS_OUTSIDE.search(text):
+    if found := _ACTS_OUTSIDE.search(" ".join(text.split("\\\n"))):
         return f"it runs {found[1]}, which belongs on the CI's agents only"
     if variable := shell.upload_variable(f"{text}\n{fields.get('parallelism')}"):
         return f"the upload fills in {variable}, from variables that the tests' machine may lack"

@@ -122,6 +122,8 @@ class _Builder:
                     if not isinstance(other, Entry):
                         self._refuse(key, "<< merges only mappings; give it an alias of one")
                     entry.update({name: each for name, each in other.items() if name not in entry})
+            elif not key.value.strip():
+                self._refuse(key, "this key is empty; name it")
             elif key.value in entry.lines:
                 first = entry.lines[key.value]
                 self._refuse(key, f'"{key.value}" is also at line {first}; keep one of them')

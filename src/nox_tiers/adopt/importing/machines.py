@@ -32,7 +32,8 @@ class Group:
 
 
 def accelerator_in(name: str) -> str | None:
-    words = words_of(re.sub(r"(?<=\d)x(?=[a-z]+\d|\d)", " ", name.lower()))
+    affirmed = re.sub(r"(?<![a-z])(?:no[nt]?|without)[ _-][a-z]+", "", name.lower())
+    words = words_of(re.sub(r"(?<=\d)x(?=[a-z]*\d)", " ", affirmed))  # as in 8xh100 and h100x8
     if _UNMANAGED.intersection(words):
         return None
     if card := next(filter(_NVIDIA_CARD.fullmatch, words), None):
@@ -78,7 +79,7 @@ def guess_group(fields: Mapping[str, Any]) -> Group:
         accelerator, devices = accelerator or "nvidia", int(gpus[1] or 0) or devices
     elif not accelerator and "cpu" not in words_of(tags) and not _UNMANAGED & set(words_of(tags)):
         talk = f"{fields.get('label')} {fields.get('commands')} {fields.get('env')} {plugins}"
-        if hinted := accelerator_in(re.sub(r"\b(?:not?|without)[ _-]\w+", "", talk.lower())):
+        if hinted := accelerator_in(talk):
             accelerator, devices = "amd" if hinted == "amd" else "nvidia", count_in(talk)
             doubts.append("only a step's wording suggests GPUs; with none, remove accelerator=")
     if not accelerator:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,9 +12,9 @@ from nox_tiers.adopt.importing.declarations import LETS_IT_LOAD, raw_steps, suit
 from nox_tiers.adopt.source import Call, Names, Variable, assignment, comment, identifier, module
 
 TO_GET_FASTER = (
-    "Drop exclusive=True from suites that can share a host, so that they run side by side.",
+    "Drop exclusive=True from suites that can share a host: they then run side by side.",
     "Drop ordered=True where a suite's parts do not depend on each other.",
-    'Mark tests with @pytest.mark.devices(1, memory="6GiB"): unmarked, each takes every device.',
+    'Mark tests with devices(1, memory="6GiB"): unmarked, each takes every device.',
     'Record timings, and give long suites a budget= and shards="auto".',
     "Give suites sources=, so that a pull request runs only those that it affects.",
 )
@@ -30,10 +31,9 @@ def modules_for(imported: Imported) -> dict[str, str]:
     names = Names({"tiers", "hardware"})
     suites = _usable_in_after(imported.steps)
     for file, members in by_file.items():
-        # pytest must not take the module for a test.
-        stem = names.take(f"{file.stem}-steps" if "test" in file.stem else file.stem, "steps")
-        name = f"{'ci_' * stem.startswith('test')}{identifier(stem)}.py"
-        texts[name] = _steps(list(members.values()), suites)
+        # Not as in test_x.py or x_test.py, which pytest would collect.
+        stem = names.take(re.sub(r"(?i)(?<![a-z])tests?(?![a-z])", " ", file.stem), "steps")
+        texts[f"{identifier(stem)}.py"] = _steps(list(members.values()), suites)
     return texts
 
 
@@ -94,11 +94,12 @@ def _steps(families: Sequence[Sequence[Converted]], suites: Mapping[str, str]) -
     blocks = list(_name_repeats([call for each in calls for call in each]))
     for members, found in zip(families, calls, strict=True):
         value = found[0] if len(found) == 1 else found
-        blocks.append("".join(map(_about, members)) + assignment(members[0].name, value))
+        about = "".join(_about(step, members[:at]) for at, step in enumerate(members))
+        blocks.append(about + assignment(members[0].name, value))
     return module("Imported steps. Buildkite gets step= and each Step just as written.", blocks)
 
 
-def _about(step: Converted) -> str:
+def _about(step: Converted, earlier: Sequence[Converted]) -> str:
     old = step.old
     group = f', in the group "{old.group_label}"' if old.group_label else ""
     text = comment(f"{'Its mirror, f' if old.mirror_of else 'F'}rom {old.entry.place()}{group}.")
@@ -106,12 +107,12 @@ def _about(step: Converted) -> str:
     text += "".join(
         comment(f"{(lead + why)[0].upper()}{(lead + why)[1:]}.") for why in step.reasons
     )
-    text += _checks(old.notes)
-    if step.script and step.absent and not step.script.setup and not old.mirror_of:
+    text += _checks([note for note in old.notes if all(note not in e.old.notes for e in earlier)])
+    if step.script and step.absent and not step.script.setup and not earlier:
         text += comment(
             f'setup=["{LETS_IT_LOAD}"] lets it load all the same; remove it when it can.'
         )
-    if old.optional and old.sources and (old.mirror_of or not step.script):
+    if old.optional and old.sources and not (step.script and (old.mirror_of or old).optional):
         text += comment(f"It is optional, whichever of these changes: {', '.join(old.sources)}")
     return text
 

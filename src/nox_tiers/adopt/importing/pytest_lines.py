@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nox_tiers.adopt.importing.shell import ASSIGNMENT, Word, within_checkout
+from nox_tiers.planning.jobs import split_filters
 
 _SWITCH = re.compile(
     r"-[xsvql]+|--(?:verbose|quiet|exitfirst|showlocals|strict(?:-\w+)?|forked|full-trace|runxfail"
@@ -88,7 +89,8 @@ def sort_arguments(line: PytestLine, root: Path, cwd: str, workspace: str | None
         text = word.text
         if _NEEDS_OWN_PROCESS.fullmatch(text) or text.startswith("@"):
             raise NotAPart(f"{text} needs a pytest of its own")
-        path = within_checkout(posixpath.normpath(posixpath.join(cwd, text)), workspace)
+        file, separator, names = text.partition("::")
+        path = within_checkout(posixpath.normpath(posixpath.join(cwd, file)), workspace)
         open_option = re.fullmatch(r"-[xsvql]*\w|--[^=]+", previous)
         if text.startswith("-") or (open_option and not _SWITCH.fullmatch(previous)):
             is_value = text.startswith("-") or _TAKES_A_VALUE.fullmatch(previous)
@@ -98,14 +100,14 @@ def sort_arguments(line: PytestLine, root: Path, cwd: str, workspace: str | None
                 raise NotAPart(f"only the shell knows what {text} matches")
             line.args.append(text)
         else:
-            file, separator, names = text.partition("::")
-            path = within_checkout(posixpath.normpath(posixpath.join(cwd, file)), workspace)
             if path.startswith(("/", "..")) or "\\" in path or file != file.strip() or not file:
                 doubt = f'"{text}" is no path within the project'
             line.paths.append(path + separator + names)
         if re.fullmatch(r"-n(?:\d+|auto|logical)?|--numprocesses(?:=.*)?", text):
             line.notes.append("xdist's -n has no effect; for several workers, drop exclusive=True")
         previous = text
+    if any(len(filters) > 1 for filters in split_filters(line.args)[1:]):
+        raise NotAPart("it repeats -m or -k, of which pytest keeps the last and nox-tiers all")
     if doubt:
         if any(word.is_glob for word in line.words):
             raise NotAPart(doubt)

@@ -23,7 +23,7 @@ _PREPARES = re.compile(
     r"(?:\w+=\S* |sudo )*(?:(?:(?:uv |python[\d.]* -m )?pip[\d.]*|apt(?:-get)?|yum|dnf|conda|mamba"
     r"|poetry|npm)(?: -\S+)* (?:install|uninstall|update)|uv sync|echo|mkdir|nvidia-smi|rocm-smi)\b"
 )
-_STARTS_A_SERVICE = re.compile(r"(?<![a-z])(?:start|daemon(?:ize)?|nohup|setsid)(?![a-z])")
+_STARTS_A_SERVICE = re.compile(r"(?<!\w)(?:start|daemon(?:ize)?|nohup|setsid)(?![a-z])")
 CALLS_PYTEST = re.compile(r"(?<![\w.=-])(?<!install )py\.?test(?![\w./=<>-])")
 
 

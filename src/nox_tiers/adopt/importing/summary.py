@@ -51,7 +51,8 @@ def next_steps(prefix: str, *, verified: bool) -> str:
     lines = [
         "",
         "The suites behave as the old steps did; their machines need nox-tiers installed.",
-        f"To get faster, start here (sessions/tiers.py has more): {TO_GET_FASTER[0]}",
+        "To get faster, start with this; sessions/tiers.py has more:",
+        f"  {TO_GET_FASTER[0]}",
         "",
         "Next:",
         *([] if verified else ["  the same command with --verify, to compare the tests"]),

@@ -1,0 +1,122 @@
+"""An imported pipeline generates, runs and collects what the old one did."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+PIPELINES = Path(__file__).parents[1] / "data/pipelines"
+CHAT = "import pytest\ndef test_reply(): pass\n@pytest.mark.slow\ndef test_long(): pass\n"
+
+
+@pytest.fixture
+def bring(project):
+    shutil.rmtree(project.root / "sessions")
+
+    def bring(*arguments):
+        return project.python("-m", "nox_tiers.adopt", "init", "--from-buildkite", *arguments)
+
+    return bring
+
+
+def generated(project, tier):
+    done = project.tool("pipeline", "--tier", tier)
+    assert done.returncode == 0, done.output
+    file = project.write(f"{tier}.yml", done.stdout)
+    check = project.python("-m", "check_jsonschema", "--builtin-schema", "vendor.buildkite", file)
+    assert check.returncode == 0, check.output
+    return {step.get("key"): step for step in yaml.safe_load(done.stdout)["steps"]}
+
+
+def outline(step):
+    return step["agents"]["queue"], step.get("timeout_in_minutes"), sorted(step["depends_on"])
+
+
+def test_a_standard_pipeline_keeps_its_shape(project, bring):
+    assert "this checkout lacks tests/kernels" in bring(PIPELINES / "standard.yml").stdout
+    steps = generated(project, "l2")
+    assert outline(steps["lint"]) == ("cpu", None, [])
+    assert outline(steps["kernels"]) == ("h100-x2", 20, ["image", "lint"])
+    assert outline(steps["serving"]) == ("gpu_1_queue", 15, ["image", "lint"])
+    assert steps["release"]["depends_on"] == ["image", "lint", "kernels", "serving"]
+    assert "release" in steps[None]["depends_on"]
+    kernels = steps["kernels"]
+    assert (kernels["label"], kernels["parallelism"]) == ("Kernels %N", 2)
+    assert (kernels["if"], kernels["agents"]["zone"]) == ('build.branch != "docs"', "west")
+    assert kernels["plugins"][0]["docker#v5.12.0"]["image"].endswith(":$BUILDKITE_COMMIT")
+    assert steps["serving"]["soft_fail"] is True
+
+
+def test_vllms_dialect_keeps_its_mirrors_and_optional_steps(project, bring):
+    said = bring(PIPELINES / "area.yaml").stdout
+    assert "3 steps and 2 mirrors = 4 suites + 0 Commands + 1 raw Step" in said
+    assert all(words in said for words in ('colour: "green"', "mirror.other_build", "num_nodes"))
+    steps = generated(project, "l2")
+    assert outline(steps["loading"]) == ("h200_18gb", 30, ["image-build"])
+    assert outline(steps["amd-loading"]) == ("amd_mi300_2", 45, ["image-build-amd"])
+    assert steps["hosts"]["commands"] == ["cd tests", "./run_ranks.sh"]
+    assert steps["hosts"]["if_changed"] == {"include": ["engine/net", "engine/net/**"]}
+    assert "block" in steps[steps["merging"]["depends_on"][-1]]
+    nightly = generated(project, "nightly")
+    assert outline(nightly["merging"]) == ("gpu_4_queue", None, ["image-build"])
+    assert outline(nightly["amd-merging"]) == ("amd_mi300_2", 180, ["image-build-amd"])
+    assert "if_changed" not in nightly["hosts"]
+
+
+def test_lines_keep_their_order_process_folder_and_variables(project, bring):
+    for name in "abc":
+        project.write(
+            f"tests/test_{name}.py",
+            f"""
+            import os
+            def test_{name}():
+                with open("../trail", "a") as trail:
+                    print("{name}", os.environ["MODE"], os.getpid(), file=trail)
+            """,
+        )
+    project.write(
+        "p.yml",
+        """
+        steps:
+          - agents: {queue: cpu}
+            commands:
+              - echo setup - 1 > trail
+              - export MODE=one && cd tests
+              - pytest test_c.py test_a.py
+              - echo command $$MODE 2 >> ../trail
+              - MODE=two pytest test_b.py
+        """,
+    )
+    assert bring("p.yml").returncode == 0
+    assert not (project.root / "trail").exists()
+    done = project.run()
+    assert done.returncode == 0, done.output
+    trail = [line.rsplit(" ", 1) for line in (project.root / "trail").read_text().splitlines()]
+    assert [what for what, _ in trail] == ["setup -", "c one", "a one", "command one", "b two"]
+    assert len({process for _, process in trail}) == 4
+
+
+def test_verify_only_collects_and_sees_a_difference(project, bring):
+    project.write("tests/serving/test_chat.py", CHAT)
+    project.write("tests/serving/test_absent.py", "import pytest\npytest.importorskip('absent')\n")
+    project.write(
+        "p.yml",
+        """
+        steps:
+          - key: serving
+            agents: {queue: h100-x2}
+            commands: [mkdir made, cd tests, pytest -q serv* -m "not slow", touch ../made]
+          - trigger: other
+        """,
+    )
+    done = bring("p.yml", "--verify")
+    assert done.returncode == 0, done.output
+    assert "1 same, 0 different, 0 could not collect, 1 not compared" in done.stdout
+    assert not (project.root / "made").exists()
+    suites = project.root / "sessions/p.py"
+    suites.write_text(suites.read_text().replace("not slow", "slow"))
+    done = bring("p.yml", "--verify")
+    assert done.returncode == 1
+    assert "only before: tests/serving/test_chat.py::test_reply" in done.stdout
+    assert "only now: tests/serving/test_chat.py::test_long" in done.stdout

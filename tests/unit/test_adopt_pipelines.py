@@ -1,0 +1,175 @@
+"""From a pipeline's text to loaded declarations, without a process."""
+
+import codecs
+from pathlib import Path
+
+import pytest
+
+from nox_tiers.adopt.cli import main
+from nox_tiers.adopt.importing.machines import guess_group
+from nox_tiers.declare.loading import load_project
+
+STANDARD = (Path(__file__).parents[1] / "data/pipelines/standard.yml").read_text("utf-8")
+BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+
+    def run(text, folder="project"):
+        (root := tmp_path / folder).mkdir()
+        monkeypatch.chdir(root)
+        Path("p.yml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return main(["init", "--from-buildkite", "p.yml"]), "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def load(run):
+    def load(text):
+        status, output = run(text)
+        assert status == 0, output
+        return load_project(Path.cwd())
+
+    return load
+
+
+def written():
+    return "".join(file.read_text("utf-8") for file in sorted(Path("sessions").glob("*.py")))
+
+
+def test_encodings_and_line_ends_change_nothing(run):
+    crlf = STANDARD.replace("\n", "\r\n")
+    forms = [STANDARD, codecs.BOM_UTF8 + crlf.encode(), crlf.encode("utf-16")]
+    results = {(run(form, str(at)), written()) for at, form in enumerate(forms)}
+    [((status, output), _)] = results
+    assert status == 0
+    assert "7 steps = 2 suites + 1 Command + 3 raw Steps + 1 wait" in output
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps:\n  {% for s in steps %}\n", "p.yml:2: this is a template"),
+        ("steps:\n- label: a\n  command: {{ line }}\n", "p.yml:3: this is a template"),
+        ("steps:\n- command: a\n  label: {{ x }} y\n", "p.yml:3: this is a template"),
+        ("steps:\n- command: a\n  label: '{{ x }}'\n", "p.yml:3: this is a template"),
+        ("steps:\n- label: a\n\tcommand: b\n", "p.yml:3: not valid YAML"),
+        ("steps:\n- label: a\n  label: b\n", 'p.yml:3: "label" is also at line 2'),
+        ("steps:\n- commands:\n  - echo a: b\n", "p.yml:3: commands takes texts"),
+        ("steps:\n- command: !!python/name:os.system x\n", "p.yml:2: tag:"),
+        ("steps:\n- {command: a, parallelism: many}\n", "p.yml:2: parallelism"),
+        ("steps:\n- {key: a}\n- {key: a}\n", "p.yml:3: an earlier step has the key"),
+        ("steps:\n- {key: a, depends_on: b}\n- {key: b, depends_on: a}\n", "wait for each other"),
+        ("steps: &a [*a]\n", "holds itself"),
+        ("steps: 3\n", "p.yml:1: steps must be a list"),
+        ("", 'no "steps"'),
+        (b"steps: [\xff]", "save it as UTF-8"),
+        pytest.param("[" * 600, "levels deep", id="deep"),
+        pytest.param(BOMB, "limit of 8 MiB", id="aliases"),
+        pytest.param("#" * (1 << 21), "limit of 1 MiB", id="large"),
+    ],
+)
+def test_bad_input_is_refused_with_its_place(run, text, message):
+    status, output = run(text)
+    assert status == 2
+    assert message in output
+    assert [file.name for file in Path().iterdir()] == ["p.yml"]
+
+
+def test_text_stays_text(load):
+    text = "\"\"\"'''\\\nraise SystemExit # \r\u2028é"
+    quoted = '"' + text.encode("unicode_escape").decode().replace('"', '\\"') + '"'
+    project = load(
+        f"- group: {quoted}\n  steps:\n"
+        f"  - {{label: {quoted}, key: import, env: {{A: {quoted}}}, command: pytest}}\n"
+    )
+    suite = project.suites["import"]
+    assert (suite.step["label"], suite.env["A"]) == (text, text)
+
+
+def test_no_value_comes_from_the_environment(load, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "very-private")
+    project = load(
+        "- {key: a, command: pytest, env: {T: $HUB_TOKEN, PRICE: $$5, ON: yes, V: 3.10}}\n"
+        "- {key: b, command: pytest --token $HUB_TOKEN}\n"
+        "- {key: c, command: pytest --token $$HUB_TOKEN}\n"
+    )
+    assert "very-private" not in written()
+    assert project.suites["a"].env == {"PRICE": "$5", "ON": "yes", "V": "3.10"}
+    assert project.suites["a"].step["env"] == {"T": "$HUB_TOKEN"}
+    assert project.steps[0].step["commands"] == ["pytest --token $HUB_TOKEN"]
+    assert project.suites["c"].parts[0].run == "pytest --token $HUB_TOKEN"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "{trigger: other}",
+        "{label: tests, command: ./deploy.sh}",
+        "{command: docker run image pytest}",
+        "{command: make docs}",
+        "{command: 'pytest {{matrix}}', matrix: [a, b]}",
+        "{command: pytest, parallelism: 2}",
+        "{command: pytest --shard-id=$$BUILDKITE_PARALLEL_JOB --num-shards=3, parallelism: 2}",
+    ],
+)
+def test_what_stays_a_raw_step_says_why(load, step):
+    project = load(f"- {step}\n")
+    assert (len(project.steps), len(project.suites)) == (1, 0)
+    assert "# A raw Step: " in written()
+
+
+def test_names_never_clash(load):
+    steps = "".join(
+        f"- {{label: '{n}', command: pytest}}\n" for n in ("l2", "plan", "a", "A", "試")
+    )
+    project = load(f"{steps}- {{label: default, command: pytest}}\n")
+    assert list(project.suites) == ["l2-2", "plan-2", "a", "a-2", "suite", "default-2"]
+
+
+def test_waits_and_groups_become_dependencies(load):
+    project = load(
+        "- {group: G, key: g, steps: [{label: a, command: pytest}, wait, {key: b, trigger: t}]}\n"
+        "- {wait: ~, continue_on_failure: true}\n"
+        "- {key: c, command: pytest}\n"
+        "- {key: d, command: pytest, depends_on: g}\n"
+        "- {key: e, command: pytest, depends_on: ~}\n"
+    )
+    suites = project.suites
+    assert project.steps[0].step["depends_on"] == ["a"]
+    assert suites["c"].step["depends_on"] == [{"step": k, "allow_failure": True} for k in "ab"]
+    assert (suites["d"].after, suites["d"].step["depends_on"]) == (("a",), ["b"])
+    assert suites["e"].step["depends_on"] == []
+
+
+def test_each_document_has_its_own_defaults_and_keys(load):
+    steps = "steps: [{key: a, command: pytest}, {key: b, command: pytest, depends_on: a}]\n"
+    project = load(f"env: {{A: 1}}\nnotify: [{{slack: '#ci'}}]\n{steps}---\n{steps}")
+    found = {name: (suite.after, dict(suite.env)) for name, suite in project.suites.items()}
+    assert found["b"] == (("a",), {"A": "1"})
+    assert found["b-2"] == (("a-2",), {})
+    assert 'notify: [{"slack": "#ci"}] is not carried over' in written()
+
+
+@pytest.mark.parametrize(
+    ("queue", "more", "expected"),
+    [
+        ("cpu_large", {}, (None, None, False)),
+        ("linux", {}, (None, None, True)),
+        ("linux", {"commands": ["pytest -m 'not gpu'"]}, (None, None, True)),
+        ("linux", {"label": "CUDA tests"}, ("nvidia", 1, True)),
+        ("gpu_4_queue", {}, ("nvidia", 4, True)),
+        ("8xH100", {}, ("H100", 8, False)),
+        ("l40s-x2", {}, ("L40S", 2, False)),
+        ("amd_mi325_8", {}, ("amd", 8, False)),
+        ("tpu-v6", {}, (None, None, True)),
+        ("pool", {"plugins": [{"kubernetes": {"amd.com/gpu": 2}}]}, ("amd", 2, False)),
+        ("pool", {"plugins": [{"docker": {"gpus": "all"}}]}, ("nvidia", 1, True)),
+    ],
+)
+def test_a_guess_at_hardware_admits_its_doubts(queue, more, expected):
+    group = guess_group({"agents": {"queue": queue}, **more})
+    assert (group.accelerator, group.devices, bool(group.doubts)) == expected
