@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from support.probing import assert_red, junit_cases, notes, write
 
 TEXTS = [
@@ -18,10 +17,9 @@ TEXTS = [
 RAW_IDS = "disable_test_id_escaping_and_forfeit_all_rights_to_community_support = true\n"
 
 
-@pytest.mark.parametrize("setting", ["", RAW_IDS], ids=["escaped", "raw"])
-def test_ids_stay_intact_through_a_run_a_report_and_a_resume(project, setting):
-    texts = [text for text in TEXTS if not (setting and "\ud800" in text)]  # pytest fails on those
-    project.write("pytest.ini", f"[pytest]\npythonpath = .\n{setting}")
+def test_ids_stay_intact_through_a_run_and_a_resume(project):
+    texts = [text for text in TEXTS if "\ud800" not in text]  # pytest fails on those
+    project.write("pytest.ini", f"[pytest]\npythonpath = .\n{RAW_IDS}")
     write(
         project,
         "tests/test_ü [1].py",

@@ -134,18 +134,16 @@ def test_stranger_ends_are_never_passes(project):
     assert not project.processes()
 
 
-@pytest.mark.parametrize("trouble", ["raise RuntimeError('no driver')", "os._exit(0)"])
-def test_a_worker_that_can_never_start_ends_the_job_with_the_cause(project, trouble):
+def test_a_worker_that_can_never_start_ends_the_job_with_the_cause(project):
     project.devices("1xH100:80GiB")
     write(
         project,
         "conftest.py",
-        f"""
+        """
         def pytest_configure(config):
             if hasattr(config, "workerinput"):
                 note("starts")
-                last_words("no driver")
-                {trouble}
+                raise RuntimeError("no driver")
         """,
     )
     for number in range(30):

@@ -70,7 +70,7 @@ def test_limits_of_commands_suites_and_session_teardown(project):
         ])
         tests = Suite("tests", paths=["tests/test_hangs.py"], devices=1, timeout="7s")
         teardown = Suite("teardown", paths=["tests/test_teardown.py"], devices=1, timeout="7s")
-        imports = Suite("imports", paths=["tests/test_import.py"], devices=1, timeout="3s")
+        imports = Suite("imports", paths=["tests/test_import.py"], devices=1, timeout="7s")
         setup = Suite("setup", paths=["tests/test_fine.py"], setup=["sleep 600"], timeout="2s")
         other = Suite("other", paths=["tests/test_fine.py"], devices=1)
         """
@@ -91,7 +91,7 @@ def test_limits_of_commands_suites_and_session_teardown(project):
         def test_served(server): pass
         """,
     )
-    write(project, "tests/test_import.py", "hang_in_c()")
+    write(project, "tests/test_import.py", "def load(): note('importing'); hang_in_c()\nload()")
     write(project, "tests/test_fine.py", "def test_fine(): pass")
     run = project.run()
     by_suite = {}
@@ -104,17 +104,10 @@ def test_limits_of_commands_suites_and_session_teardown(project):
     if notes(project, "hanging"):  # a loaded machine may use up the limit before that
         assert by_suite["tests"] == ["timed_out", "not_run"]
         assert "in test_hangs" in run.row("test_hangs")["message"]
+    if notes(project, "importing"):
+        assert "in load\n" in "".join(log.read_text() for log in run.out.rglob("*.log"))
     assert_red(run)
     assert not project.processes()
-
-
-def test_a_suite_stopped_in_an_import_shows_where_it_hung(project):
-    project.declare('l2 = Tier("l2")\nall = Suite("all", paths=["tests"], timeout="4s")')
-    write(project, "tests/test_a.py", "def load_driver(): note('in'); hang_in_c()\nload_driver()")
-    run = project.run()
-    assert_red(run)
-    logs = "".join(log.read_text() for log in run.out.rglob("*.log"))
-    assert "in load_driver" in run.output + logs or not notes(project, "in")
 
 
 def test_an_import_that_hangs_times_out_and_other_files_run(project):

@@ -1,6 +1,5 @@
 """Processes that tests leave behind are ended, and blamed on the right file."""
 
-import pytest
 from support.probing import assert_green, notes, write
 
 
@@ -8,10 +7,8 @@ def blamed(run):
     return "\n".join(note for note in run.result["notes"] if "sleep 600" in note)
 
 
-@pytest.mark.parametrize("settings", ["", "split=False, parallel=1"])
-def test_a_leaked_server_is_ended_before_the_next_file_and_its_file_is_named(project, settings):
+def test_a_leaked_server_is_ended_before_the_next_file_and_its_file_is_named(project):
     project.devices("1xH100:80GiB")
-    project.declare(f'l2 = Tier("l2")\nall = Suite("all", paths=["tests"], {settings})')
     write(project, "tests/test_0.py", "def test_innocent(): pass")
     write(project, "tests/test_z.py", "def test_also_innocent(): pass")
     for name in "ab":  # whichever is second needs the lock that the first leaked

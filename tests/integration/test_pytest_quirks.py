@@ -189,21 +189,6 @@ def test_no_hook_can_pass_a_test_that_failed_or_never_ran(project):
     assert not project.processes()
 
 
-def test_a_failure_that_only_the_controller_finds_fails_the_run(project):
-    write(
-        project,
-        "conftest.py",
-        """
-        def pytest_sessionfinish(session):
-            if not hasattr(session.config, "workerinput"): session.exitstatus = 1
-        """,
-    )
-    write(project, "tests/test_a.py", "def test_a(): pass")
-    run = project.run()
-    assert run.outcomes == {"test_a": "passed"}
-    assert_red(run)
-
-
 def test_a_file_that_skips_itself_only_in_its_worker_is_not_lost(project):
     project.devices("1xH100:80GiB")
     for name in "ab":

@@ -50,7 +50,14 @@ def test_it_refuses_changed_code_and_folders_that_hold_no_run(project):
 
 
 def test_a_fault_outside_any_test_is_not_forgotten(project):
-    write(project, "conftest.py", "def pytest_sessionfinish(session): session.exitstatus = 1")
+    write(
+        project,
+        "conftest.py",
+        """
+        def pytest_sessionfinish(session):
+            if not hasattr(session.config, "workerinput"): session.exitstatus = 1
+        """,
+    )
     write(project, "tests/test_a.py", "def test_a(): pass")
     first = project.run()
     assert_red(first)

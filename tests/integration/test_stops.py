@@ -64,8 +64,8 @@ def assert_stops(project, running, number, send=os.kill):
 
 @pytest.mark.parametrize(
     ("number", "send"),
-    [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill), (signal.SIGTERM, os.killpg)],
-    ids=["ctrl-c", "term", "term-to-group"],
+    [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)],
+    ids=["ctrl-c", "term"],
 )
 def test_a_signal_leaves_a_full_report_and_no_process(project, busy, number, send):
     run = assert_stops(project, busy, number, send)
@@ -83,7 +83,7 @@ def test_signals_that_keep_coming_do_not_cost_the_report(project, busy):
     assert not project.processes()
 
 
-def test_a_signal_during_setup_collection_and_a_command(project):
+def test_a_signal_to_the_group_during_setup_collection_and_a_command(project):
     project.devices("2xH100:80GiB")
     project.declare(
         """
@@ -98,7 +98,7 @@ def test_a_signal_during_setup_collection_and_a_command(project):
     write(project, "tests/test_a.py", "import stuck")
     running = project.start()
     wait_for(project, running, "stuck", 3)
-    run = assert_stops(project, running, signal.SIGTERM)
+    run = assert_stops(project, running, signal.SIGTERM, os.killpg)
     assert {(row["suite"], row["outcome"]) for row in run.rows} == {
         (suite, "not_run") for suite in ("imports", "setup", "command", "later")
     }
