@@ -9,6 +9,7 @@ from typing import Any
 
 from nox_tiers.adopt.importing.documents import Entry, template_error
 from nox_tiers.adopt.importing.machines import Group
+from nox_tiers.reports.text import one_line
 
 PLACEHOLDER = re.compile(r"\{\{-?\s*(?!matrix|end\b|else\b)[A-Za-z_][\w.]*\s*(?:\||-?\}\})")
 _SYNONYMS = {"label": ("name",), "key": ("id", "identifier"), "commands": ("command",)}
@@ -78,7 +79,8 @@ def pairs(entry: Entry, key: str) -> dict[str, str]:
     if isinstance(value, list) and all(isinstance(each, str) and "=" in each for each in value):
         value = dict(each.split("=", 1) for each in value)
     if not isinstance(value, dict) or any(isinstance(v, dict | list) for v in value.values()):
-        entry.refuse(key, f"{key} must map names to texts; write NAME: value, one a line")
+        found = one_line(repr(value), 80)  # shows a no-break space for what it is
+        entry.refuse(key, f"{key} is {found}; write NAME: text, one a line")
     return {name: as_text(member) for name, member in value.items()}
 
 
