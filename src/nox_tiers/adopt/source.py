@@ -6,9 +6,10 @@ import keyword
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import NamedTuple
 
-import nox_tiers
+from nox_tiers.declare import types
 from nox_tiers.reports.text import one_line
 
 _WIDTH = 88
@@ -54,7 +55,8 @@ def module(about: str, blocks: Sequence[str]) -> str:
     """`about` is our own text."""
     body = "\n".join(blocks)
     code = re.sub(r"""(?m)^#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""", "", body)
-    used = ", ".join(name for name in nox_tiers.__all__ if f"{name}(" in code)
+    kinds = sorted(name for name, value in vars(types).items() if is_dataclass(value))
+    used = ", ".join(kind for kind in kinds if f"{kind}(" in code)
     imports = f"from nox_tiers import {used}\n\n" if used else ""
     return f'"""{about}"""\n\n{imports}{body}'
 
