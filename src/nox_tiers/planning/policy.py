@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from math import inf
 
 from nox_tiers.planning.state import (
@@ -31,7 +31,7 @@ _LEAST_SAVING = 0.25  # seconds; below this, a split is lost in the noise
 
 
 def decide(state: State) -> list[Action]:
-    """Changes nothing. After a Split, ask again: its tail is waiting for a worker."""
+    """Changes nothing."""
     room = _Room(state)
     if not state.queues and (split := _split(state, room)):
         return [split]
@@ -43,6 +43,18 @@ def decide(state: State) -> list[Action]:
             heapq.heappush(heads, (queue[position].rank, position, queue))
     room.retire(room.idle[:])
     return room.actions
+
+
+def settle(state: State) -> Iterator[Action]:
+    """Decide until nothing is left to do now. The caller applies each action as it comes."""
+    again = True
+    while again:
+        actions = decide(state)
+        yield from actions
+        # A split's tail needs a worker, and the last chunk to be placed may be worth a split.
+        split = any(isinstance(action, Split) for action in actions)
+        placed = any(isinstance(action, Start | Assign) for action in actions)
+        again = split or (placed and not state.queues)
 
 
 class _Room:
@@ -220,11 +232,11 @@ def _split(state: State, room: _Room) -> Split | None:
     all_left = sum(max(0.0, each.free_at - state.now - cost) for each in busy)
     helpers = max(1, min(round(places * (left - cost) / all_left), int(left / (cost + 0.01)) - 2))
     elapsed = chunk.batch.elapsed
-    begun = bisect_right(elapsed, elapsed[chunk.stop] - left)
-    at = cut_near(chunk, (left - cost) / (helpers + 1), max(begun + 1, seat.committed))
+    begun = bisect_right(elapsed, elapsed[chunk.stop] - left / seat.pace)
+    at = cut_near(chunk, (left - cost) / (helpers + 1) / seat.pace, max(begun + 1, seat.committed))
     if at is None:
         return None
-    tail = elapsed[chunk.stop] - elapsed[at]
+    tail = seat.pace * (elapsed[chunk.stop] - elapsed[at])
     saving = left - max(left - tail, cost + tail)
     return Split(seat, at) if saving > max(cost, _LEAST_SAVING) else None
 

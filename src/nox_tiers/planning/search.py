@@ -27,11 +27,11 @@ def share_of(lane: Lane, capacity: Sequence[int]) -> float:
 def widest_first(state: State) -> list[Chunk]:
     """Wide work cannot fill gaps, so it goes first; then the longest. Good with no timings too."""
 
-    def key(chunk: Chunk) -> tuple[bool, int, bool, float]:
+    def key(chunk: Chunk) -> tuple[bool, int, float]:
         lane = chunk.batch.lane
         if lane.exclusive:  # one at a time, so no order is faster than the collection's
-            return True, 0, False, 0.0
-        return False, -lane.devices, bool(lane.memory), -chunk.seconds
+            return True, 0, 0.0
+        return False, -lane.devices, -chunk.seconds
 
     return sorted(state.order(), key=key)
 
@@ -42,6 +42,7 @@ def _rules_of_thumb(state: State) -> Iterator[list[Chunk]]:
     lanes = {lane: at for at, lane in enumerate(dict.fromkeys(c.batch.lane for c in chunks))}
     yield sorted(chunks, key=lambda chunk: lanes[chunk.batch.lane])
     yield sorted(chunks, key=lambda chunk: -chunk.seconds)
+    yield sorted(chunks, key=lambda chunk: not chunk.batch.lane.memory)
     yield sorted(chunks, key=lambda c: -c.seconds * share_of(c.batch.lane, state.capacity))
     widest = chunks[0].batch.lane.devices
     yield sorted(chunks, key=lambda chunk: (chunk.batch.lane.devices < widest, -chunk.seconds))

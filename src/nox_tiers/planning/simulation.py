@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Callable
 from math import inf
 
-from nox_tiers.planning.policy import decide
+from nox_tiers.planning.policy import settle
 from nox_tiers.planning.state import Assign, Retire, Seat, Split, Start, State, Wait
 
 EXIT_SECONDS = 0.1  # from retiring a worker until its devices are free
@@ -26,17 +26,12 @@ def simulate(
     heapq.heapify(due)
     end, steps = state.now, 0
     while True:
-        again = True
-        while again:
-            again = False
-            steps += 1 + len(state.seats) // 8
-            for action in decide(state):
-                if isinstance(action, Wait):
-                    continue
+        steps += 1 + len(state.seats) // 8
+        for action in settle(state):
+            if not isinstance(action, Wait):
                 seat = state.apply(action)
                 if isinstance(action, Retire):
                     seat.free_at = state.now + EXIT_SECONDS
-                again |= isinstance(action, Split)
                 heapq.heappush(due, (seat.free_at, seat.id))
                 if watch:
                     watch(action, seat, state.now)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from nox_tiers.planning.routing import Admitted
 
+_PACE_PRIOR = 1.0  # seconds as estimated, so that one hiccup changes little
+
 
 @dataclass(frozen=True, eq=False)
 class Lane:
@@ -75,6 +77,28 @@ class Seat:
     free_at: float = 0.0  # an estimate
     committed: int = 0  # the chunk's tests before this one can no longer be taken from it
     leaving: bool = False
+    pace: float = 1.0  # how many times as long as estimated its chunk's tests are taking
+
+    def _rest(self, position: int) -> float:
+        assert self.chunk
+        elapsed, stop = self.chunk.batch.elapsed, self.chunk.stop
+        return self.pace * (elapsed[stop] - elapsed[min(position, stop)])
+
+    def begin_test(self, position: int, now: float) -> None:
+        assert self.chunk
+        setup = self.chunk.batch.setup if position == self.chunk.start else 0.0
+        self.free_at = now + setup + self._rest(position)
+
+    def keep_up(self, position: int, now: float) -> None:
+        """A test that is overdue may end at any moment, and the others are still to come."""
+        self.free_at = max(self.free_at, now + self._rest(position + 1))
+
+    def learn_pace(self, position: int, seconds: float) -> None:
+        """The chunk's tests before `position` took this long, without their fixtures."""
+        assert self.chunk
+        elapsed = self.chunk.batch.elapsed
+        expected = elapsed[position] - elapsed[self.chunk.start]
+        self.pace = (seconds + _PACE_PRIOR) / (expected + _PACE_PRIOR)
 
 
 class Start(NamedTuple):
@@ -159,7 +183,7 @@ class State:
             seat = action.seat
             assert seat.chunk
             seat.chunk, tail = seat.chunk.cut(action.at)
-            seat.free_at -= tail.seconds - tail.batch.setup
+            seat.free_at -= seat.pace * (tail.seconds - tail.batch.setup)
             self.add([tail], first=True)
             return seat
         _, seconds, chunk = action.waiting
@@ -174,4 +198,5 @@ class State:
         else:
             seat = action.seat
         seat.chunk, seat.committed, seat.free_at = chunk, chunk.start + 1, self.now + seconds
+        seat.pace = 1.0
         return seat

@@ -64,8 +64,12 @@ class Nodes:
     def attach(self, name: str, files: Sequence[int]) -> None:
         self._group.next_files = files
         spec = execnet.XSpec(f"execmodel={_EXECMODEL}//popen//id={name}")
-        with suppress(EOFError, OSError):  # it died as it started, which its keeper reports
+        try:
             self._running[self._manager.setup_node(spec, self._put)] = None
+        except (EOFError, OSError) as error:
+            # These are execnet's words for a worker that died, which its keeper reports.
+            if isinstance(error, OSError) and "cannot send" not in str(error):
+                raise
 
     def handle(self, event: NodeEvent) -> None:
         """Pass a worker's event on to the controller's plugins, as xdist's own loop does."""

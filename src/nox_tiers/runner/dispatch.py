@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -206,7 +207,8 @@ class Dispatch:
                 f"claim of {show_size(test.claim.memory)} is too small; raise its memory="
             )
             return True
-        return trouble == "poisoned" and self.tally.may_rerun(test.test, row, row.message)
+        errors = "\n".join(re.findall(r"^E +(.*)", row.message, re.MULTILINE)) or row.message
+        return trouble == "poisoned" and self.tally.may_rerun(test.test, row, errors)
 
     def could_not_begin(
         self, in_a_file: bool, tests: Sequence[Admitted], outcome: Outcome, message: str

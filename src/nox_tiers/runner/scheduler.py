@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Protocol, cast
 
 from nox_tiers.devices.ledger import Held
-from nox_tiers.planning.policy import decide
+from nox_tiers.planning.policy import settle
 from nox_tiers.planning.state import (
     Assign,
     Batch,
@@ -77,6 +77,11 @@ class Scheduler:
             del self.state.queues[lane]
         self.wake()
 
+    def chunk_done(self, seat: Seat) -> None:
+        if self._ordering:
+            self._ordering.heed(seat.pace)
+        self.wake()
+
     def vacate(self, seat: Seat, lease: Held, *, vacant: bool) -> None:
         self._host.release(lease, vacant=vacant)
         del self.state.seats[seat.id], self._occupants[seat]
@@ -117,17 +122,14 @@ class Scheduler:
         self._step()
 
     def _decide(self) -> None:
-        wait, served, again = None, False, True
-        while again:
-            wait, again = None, False
-            for action in decide(self.state):
-                if isinstance(action, Wait):
-                    wait = action
-                    continue
-                self._carry_out(action)
-                again |= isinstance(action, Split)
-                if isinstance(action, Start | Assign) and self._wait:
-                    served |= action.waiting.chunk.batch.lane is self._wait.lane
+        wait, served = None, False
+        for action in settle(self.state):
+            if isinstance(action, Wait):
+                wait = action
+                continue
+            self._carry_out(action)
+            if isinstance(action, Start | Assign) and self._wait:
+                served |= action.waiting.chunk.batch.lane is self._wait.lane
         self._host.queue_for(wait, served=served)
         if served:
             self._stalled_since = None

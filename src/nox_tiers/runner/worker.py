@@ -38,6 +38,7 @@ class PytestWorker(Occupant):
         self._position = self._sent = seat.chunk.start  # the first test with no end, and unsent
         self._told_last = self._told_finish = self._progressed = self._gone = False
         self._reached_a_file = False
+        self._own_seconds = 0.0  # of this chunk's tests so far
         self._test_start, self._tries = 0.0, 0
         self._last: Admitted | None = None
         self._strays: tuple[int, ...] = ()
@@ -137,6 +138,7 @@ class PytestWorker(Occupant):
         assert self.seat.chunk
         self._position = self._sent = self.seat.chunk.start
         self._told_last = self._progressed = False
+        self._own_seconds = 0.0
         asyncio.get_running_loop().call_soon(self._await_turn)  # it may be cut first
 
     def _await_turn(self) -> None:
@@ -185,19 +187,13 @@ class PytestWorker(Occupant):
         return self.seat.chunk.batch.tests[self._position]
 
     def update_estimate(self, now: float) -> None:
-        if chunk := self.seat.chunk:
-            elapsed = chunk.batch.elapsed
-            rest = elapsed[chunk.stop] - elapsed[min(self._position + 1, chunk.stop)]
-            self.seat.free_at = max(self.seat.free_at, now + rest)
+        if self.seat.chunk:
+            self.seat.keep_up(self._position, now)
 
     def _started(self, child: Child) -> None:
         if self._phase != "testing":
-            chunk = self.seat.chunk
-            assert chunk
             self._test_start, self._tries = self.context.recorder.now(), 0
-            rest = chunk.batch.elapsed[chunk.stop] - chunk.batch.elapsed[self._position]
-            setup = 0.0 if self._progressed else chunk.batch.setup
-            self.seat.free_at = asyncio.get_running_loop().time() + setup + rest
+            self.seat.begin_test(self._position, asyncio.get_running_loop().time())
             self.show(self._current().test.id)
             child.mark_output()
         self._tries += 1
@@ -207,6 +203,8 @@ class PytestWorker(Occupant):
         test = self._last = self._current()
         self._position += 1
         self._progressed = True
+        self._own_seconds += finished.seconds - finished.fixture_seconds - finished.session_seconds
+        self.seat.learn_pace(self._position, self._own_seconds)
         self._enter("tearing down" if self._told_finish else "importing")
         if self.interrupted and finished.outcome in FAILING:
             return  # our own signal may be why
@@ -237,7 +235,7 @@ class PytestWorker(Occupant):
             self.retire()
         elif not self._told_finish:
             self._enter("idle")
-        self.context.scheduler.wake()
+        self.context.scheduler.chunk_done(self.seat)
 
     def retire(self) -> None:
         self.seat.leaving = True

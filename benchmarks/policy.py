@@ -1,0 +1,108 @@
+#!/usr/bin/env python3
+"""Simulate the policy on generated workloads, with estimates that are right, wrong, or absent.
+
+Nothing sleeps and no process starts: this measures the order and the splits, as multiples of the
+bound that no schedule can beat. The plan is made on the estimates, and played on the true times.
+"""
+
+import argparse
+import heapq
+import random
+from itertools import accumulate
+from statistics import fmean
+
+from nox_tiers.planning import search
+from nox_tiers.planning.policy import decide
+from nox_tiers.planning.state import Batch, Chunk, Lane, Retire, Split, State, Wait
+
+MEMORY, START, EXIT = 80, 5.0, 1.0
+
+
+def workload(dice):
+    """Devices, and files of (devices, memory, fixture seconds, test seconds)."""
+    devices = dice.choice([2, 4, 8])
+    small, wide = dice.random(), dice.random() / 2
+    files = []
+    for _ in range(dice.randint(2 * devices, 8 * devices)):
+        width = dice.choice([n for n in (2, 4, 8) if n <= devices]) if dice.random() < wide else 1
+        memory = dice.choice([6, 10, 20, 40]) if width == 1 and dice.random() < small else 0
+        scale = dice.lognormvariate(2.5, 0.7)
+        count = max(1, round(dice.lognormvariate(1.8, 0.9)))
+        tests = [scale * dice.lognormvariate(0, 0.8) for _ in range(count)]
+        files.append((width, memory, dice.choice([0, dice.uniform(10, 90)]), tests))
+    return devices, files
+
+
+def bound(devices, files):
+    area = sum(
+        (setup + sum(tests)) * width * (memory or MEMORY) for width, memory, setup, tests in files
+    )
+    return max(area / devices / MEMORY, *(setup + max(tests) for _, _, setup, tests in files))
+
+
+def planned(devices, files, error, dice):
+    """`error` is the factor by which a file's estimates may be off, or None for no timings."""
+    state, lanes, truth = State([MEMORY] * devices), {}, {}
+    for width, memory, setup, tests in files:
+        kind = Lane(None, tuple(range(devices)), width, memory, start_seconds=START)
+        lane = lanes.setdefault((width, memory), kind)
+        if error is None:
+            batch = Batch(lane, "", (), range(len(tests) + 1))
+        else:
+            factor = error ** dice.choice([-1, 1])
+            elapsed = [0.0, *accumulate(factor * seconds for seconds in tests)]
+            batch = Batch(lane, "", (), elapsed, factor * setup, range(1, len(tests)), True)
+        truth[batch] = setup, tests
+        state.add([Chunk.whole(batch)])
+    search.plan(state)
+    return state, truth
+
+
+def play(state, truth):
+    due, positions, began, end = [], {}, {}, 0.0
+    while True:
+        for seat in (seat for seat in state.seats.values() if seat.chunk):
+            seat.keep_up(positions[seat], state.now)
+        while actions := [each for each in decide(state) if not isinstance(each, Wait)]:
+            for action in actions:
+                fresh = not hasattr(action, "seat")
+                seat = state.apply(action)
+                if isinstance(action, Retire):
+                    heapq.heappush(due, (state.now + EXIT, seat.id))
+                elif not isinstance(action, Split):
+                    setup, tests = truth[seat.chunk.batch]
+                    positions[seat] = seat.chunk.start
+                    began[seat] = state.now + START * fresh + setup
+                    heapq.heappush(due, (began[seat] + tests[seat.chunk.start], seat.id))
+        if not due:
+            return end
+        state.now, seat_id = heapq.heappop(due)
+        seat = state.seats[seat_id]
+        if not seat.chunk:
+            del state.seats[seat_id]
+            continue
+        end, at = state.now, positions[seat] + 1
+        seat.learn_pace(at, state.now - began[seat])
+        if at == seat.chunk.stop:
+            seat.chunk = None
+        else:
+            positions[seat], seat.committed = at, at + 2
+            seat.begin_test(at, state.now)
+            heapq.heappush(due, (state.now + truth[seat.chunk.batch][1][at], seat.id))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", type=int, default=40)
+    count = parser.parse_args().workloads
+    for name, error in (("right", 1), ("wrong by 2", 2), ("no timings", None)):
+        ratios = []
+        for seed in range(count):
+            dice = random.Random(seed)
+            devices, files = workload(dice)
+            ratios.append(play(*planned(devices, files, error, dice)) / bound(devices, files))
+        print(f"{name:12} mean {fmean(ratios):.2f}  worst {max(ratios):.2f} x bound", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,230 @@
+"""The policy, for any demands and any order of events."""
+
+import random
+from collections import Counter
+from itertools import accumulate
+
+import pytest
+
+from nox_tiers.planning import search
+from nox_tiers.planning.policy import decide
+from nox_tiers.planning.simulation import simulate
+from nox_tiers.planning.state import Assign, Batch, Chunk, Lane, Others, Split, Start, State, Wait
+
+CAPACITY = 80
+
+
+def lane(devices=1, memory=0, pool=4, **more):
+    return Lane(None, tuple(range(pool)), devices, memory, **more)
+
+
+def chunk(on, *times, setup=0.0, splits=False):
+    cuts = range(1, len(times)) if splits else ()
+    elapsed = [0.0, *accumulate(times)]
+    return Chunk.whole(Batch(on, "file", [None] * len(times), elapsed, setup, cuts, measured=True))
+
+
+def state_of(*chunks, devices=4):
+    state = State([CAPACITY] * devices)
+    state.add(chunks)
+    return state
+
+
+def random_chunks(dice, devices):
+    quota = ("suite", dice.randint(1, 3))
+    lanes = [
+        lane(
+            dice.choice([0, 1, 1, 1, dice.randint(1, devices)]),
+            dice.choice([0, dice.randint(1, 70)]),
+            devices,
+            reserve=dice.choice([0, 10]),
+            quotas=dice.choice([(), (), (quota,)]),
+            exclusive=dice.random() < 0.1,
+            reusable=dice.random() < 0.8,
+            start_seconds=dice.choice([0.1, 2]),
+        )
+        for _ in range(dice.randint(1, 6))
+    ]
+    return [
+        chunk(
+            dice.choice(lanes),
+            *(dice.expovariate(0.2) for _ in range(dice.randint(1, 6))),
+            setup=dice.choice([0, 3]),
+            splits=dice.random() < 0.5,
+        )
+        for _ in range(dice.randint(1, 14))
+    ]
+
+
+def claims(state):
+    used = Counter()
+    for seat in state.seats.values():
+        used.update(dict.fromkeys(seat.devices, seat.lane.memory or CAPACITY))
+    return used
+
+
+class World:
+    """Runs that share a host, with leases and tickets kept as the ledger keeps them."""
+
+    def __init__(self, dice):
+        self.dice, self.devices = dice, dice.choice([1, 2, 4, 8])
+        self.runs = [state_of(devices=self.devices) for _ in range(dice.randint(1, 3))]
+        self.unborn = [
+            (run, each) for run in self.runs for each in random_chunks(dice, self.devices)
+        ]
+        self.expected = Counter((c.batch, at) for _, c in self.unborn for at in range(c.stop))
+        self.finished = Counter()
+        self.tickets = {}  # in the order of arrival
+        self.positions = {}
+
+    def others_of(self, run):
+        held, wanted, lanes = Counter(), Counter(), []
+        for other in (other for other in self.runs if other is not run):
+            held += claims(other)
+            lanes += [seat.lane for seat in other.seats.values()]
+        for owner, wait in self.tickets.items():
+            if owner == id(run):
+                break
+            wanted.update(dict.fromkeys(wait.devices, wait.lane.memory or CAPACITY))
+            lanes.append(wait.lane)
+        return Others(held, wanted, bool(lanes), any(each.exclusive for each in lanes))
+
+    def step(self, run):
+        run.others = self.others_of(run)
+        actions, ticket = decide(run), self.tickets.get(id(run))
+        for action in (action for action in actions if not isinstance(action, Wait)):
+            seat = run.apply(action)
+            if isinstance(action, Start | Assign):
+                self.positions[seat] = seat.chunk.start
+                if ticket and seat.lane is ticket.lane:
+                    self.tickets.pop(id(run), None)
+        waits = [action for action in actions if isinstance(action, Wait)]
+        if waits:
+            self.tickets[id(run)] = waits[0]
+        else:
+            self.tickets.pop(id(run), None)
+        self.check()
+        return len(actions) > len(waits) or ticket != self.tickets.get(id(run))
+
+    def check(self):
+        seats = [seat for run in self.runs for seat in run.seats.values()]
+        used = sum(map(claims, self.runs), Counter())
+        assert all(size <= CAPACITY for size in used.values())
+        assert len(seats) == 1 or not any(seat.lane.exclusive for seat in seats)
+        assert all(len(set(seat.devices)) == seat.lane.devices for seat in seats)
+        for run in self.runs:
+            quotas = Counter(quota for seat in run.seats.values() for quota in seat.lane.quotas)
+            assert all(count <= most for (_, most), count in quotas.items())
+
+    def advance(self, run, seat):
+        """One test ends, however long it was expected to take; or its worker crashes."""
+        if not seat.chunk:
+            del run.seats[seat.id]
+            return
+        at = self.positions[seat]
+        self.finished[seat.chunk.batch, at] += 1
+        self.positions[seat] = at + 1
+        seat.committed = max(seat.committed, at + 2)
+        if at + 1 == seat.chunk.stop:
+            seat.chunk = None
+        elif self.dice.random() < 0.1:
+            run.add([seat.chunk.cut(at + 1)[1]], first=True)
+            seat.chunk, seat.leaving = None, True
+
+    def play(self):
+        dice = self.dice
+        for _ in range(20_000):
+            active = [(r, s) for r in self.runs for s in r.seats.values() if s.chunk or s.leaving]
+            for run in self.runs:
+                run.now += dice.random()
+            if self.unborn and dice.random() < 0.4:
+                run, each = self.unborn.pop(dice.randrange(len(self.unborn)))
+                run.add([each])
+            elif active and dice.random() < 0.5:
+                self.advance(*dice.choice(active))
+            elif active or self.unborn:
+                self.step(dice.choice(self.runs))
+            elif not any([self.step(run) for run in self.runs * 2]):  # noqa: C419
+                return
+        pytest.fail("it never came to an end")
+
+
+@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+def test_no_device_is_overfilled_nothing_deadlocks_and_each_test_ends_once(first_seed):
+    for seed in range(first_seed, first_seed + 100):
+        world = World(random.Random(seed))
+        world.play()
+        assert world.finished == world.expected, seed
+        assert not any(run.seats or run.queues for run in world.runs), seed
+
+
+def test_a_search_keeps_every_test_once_and_never_makes_the_plan_worse():
+    for seed in range(40):
+        chunks = random_chunks(random.Random(seed), 4)
+        state = state_of(*chunks)
+        before, _ = simulate(state.with_order(chunks))
+        order, end = search.improve(state, 1500)
+        tests = Counter((each.batch, at) for each in order for at in range(each.start, each.stop))
+        assert tests == Counter((each.batch, at) for each in chunks for at in range(each.stop))
+        assert end == simulate(state.with_order(order))[0] <= before * 1.02
+
+
+def starts_of(state):
+    began = {}
+
+    def watch(action, seat, now):
+        if isinstance(action, Start | Assign):
+            began.setdefault(seat.chunk.batch, now)
+
+    simulate(state, watch=watch)
+    return began
+
+
+def test_a_stream_of_narrow_work_does_not_starve_a_wide_test():
+    narrow, wide = lane(), chunk(lane(4), 1)
+    stream = [chunk(narrow, 3 + at % 4) for at in range(60)]
+    assert starts_of(state_of(*stream[:3], wide, *stream[3:]))[wide.batch] < 6
+
+
+def test_a_gap_before_a_wide_test_is_filled_only_by_what_ends_in_time():
+    narrow = lane()
+    long, wide, too_long, short = (
+        chunk(narrow, 10),
+        chunk(lane(4), 1),
+        chunk(narrow, 20),
+        chunk(narrow, 5),
+    )
+    began = starts_of(state_of(long, wide, too_long, short))
+    assert began[short.batch] == 0
+    assert began[wide.batch] < 11 < began[too_long.batch]
+
+
+def test_a_run_yields_a_device_that_an_earlier_run_waits_for():
+    narrow = lane(pool=1)
+    state = state_of(chunk(narrow, 1), chunk(narrow, 1), devices=1)
+    [start] = decide(state)
+    state.apply(start).chunk = None
+    assert [type(action).__name__ for action in decide(state)] == ["Assign"]
+    state.others = Others(wanted={0: CAPACITY}, present=True)
+    assert [type(action).__name__ for action in decide(state)] == ["Wait", "Retire"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "splits", "workers"), [(0.5, True, 4), (30, True, 1), (0.5, False, 1)]
+)
+def test_a_file_is_split_only_where_that_beats_its_repeated_fixtures(setup, splits, workers):
+    state = state_of(chunk(lane(), *[2] * 20, setup=setup, splits=splits))
+    simulate(state)
+    assert state.seats_made == workers
+
+
+def test_a_file_that_overruns_its_estimate_is_shared_out():
+    state = state_of(chunk(lane(pool=2), *[0.01] * 20, splits=True), devices=2)
+    [start] = decide(state)
+    seat = state.apply(start)
+    assert decide(state) == []
+    seat.pace = 500
+    seat.free_at = 20 * 0.01 * seat.pace
+    [split] = decide(state)
+    assert isinstance(split, Split)
+    assert 9 <= split.at <= 11
