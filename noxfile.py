@@ -1,6 +1,7 @@
-"""The tiers, hardware groups and suites come from sessions/. `test` and `lint` check nox-tiers."""
+"""The tiers, hardware groups and suites come from sessions/. The sessions here check nox-tiers."""
 
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import nox
@@ -9,11 +10,18 @@ import nox_tiers
 
 nox_tiers.register()
 
+BENCHMARKS = ("race", "on_gpu", "policy", "costs", "chaos", "compare")
+# The tests that depend most on how pytest, xdist and their plugins behave.
+ENGINE_TESTS = [
+    f"tests/integration/test_{name}.py"
+    for name in ("crashes", "packing", "pytest_options", "pytest_quirks", "reruns")
+]
+
 
 @nox.session(venv_backend="none")
 def test(session):
     """Test nox-tiers itself; arguments go to pytest"""
-    session.run(sys.executable, "-m", "pytest", *(session.posargs or ["-n", "3", "-q"]))
+    session.run(sys.executable, "-m", "pytest", *(session.posargs or ["-n", "4", "-q"]))
 
 
 @nox.session(venv_backend="none")
@@ -23,3 +31,21 @@ def lint(session):
     session.run(sys.executable, "-m", "ruff", "format", "--check")
     session.run(sys.executable, "-m", "mypy", "--strict", "src")
     session.run(str(Path(sys.executable).with_name("lint-imports")))
+
+
+@nox.session(default=False)
+def oldest(session):
+    """Test on the oldest libraries that pyproject.toml allows"""
+    floors = [line for line in metadata.requires("nox-tiers") if "extra ==" not in line]
+    pins = [line.replace(">=", "==") for line in floors]
+    session.install("-e", ".", *pins, "pytest-cov", "hypothesis", "check-jsonschema")
+    session.run("pytest", "-n", "4", "-q", *(session.posargs or ENGINE_TESTS))
+
+
+@nox.session(venv_backend="none", default=False)
+def bench(session):
+    """Run a benchmark: race, on_gpu, policy, costs, chaos or compare"""
+    if not session.posargs or session.posargs[0] not in BENCHMARKS:
+        session.error(f"name one, as in `nox -s bench -- costs --help`: {', '.join(BENCHMARKS)}")
+    name, *arguments = session.posargs
+    session.run(sys.executable, f"benchmarks/{name}.py", *arguments)

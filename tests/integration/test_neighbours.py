@@ -151,3 +151,20 @@ def test_a_prerequisite_does_not_make_a_run_green_whose_own_tests_all_skipped(pr
     write(project, "lint/test_lint.py", "def test_lint(): pass")
     write(project, "tests/test_a.py", "def test_a(): pytest.skip('no engine')")
     assert_red(project.run("main"))
+
+
+def test_a_part_sees_what_an_earlier_command_installed(project):
+    project.write("site/sitecustomize.py", "")
+    project.write("tests/test_before.py", "def test_before(): pass")
+    project.write(
+        "tests/test_after.py", "import sitecustomize\ndef test_after(): sitecustomize.NEW"
+    )
+    project.declare("""
+        l2 = Tier("l2", env={"PYTHONPATH": "site"})
+        suite = Suite("plugins", ordered=True, parts=[
+            Pytest(["tests/test_before.py"]),
+            Command("echo 'NEW = 1' > site/sitecustomize.py", name="install"),
+            Pytest(["tests/test_after.py"]),
+        ])
+    """)
+    assert set(project.run().outcomes.values()) == {"passed"}

@@ -38,6 +38,7 @@ class CommandRun(Occupant):
         if not isinstance(exited := await child.receive(deadline_in(limit)), Exited):
             self.end(End("dump_stacks"), timed_out=f"its limit of {show_duration(limit or 0)}")
             exited = await context.processes.wait(child)
+        context.processes.script_has_run()
         self.report_stuck(exited)
         if self.interrupted:
             return

@@ -138,6 +138,7 @@ class JobRun:
             script = shell("\n".join(job.suite.setup))
             self._setup = context.processes.run_program(script, env, cwd, log, linger=True)
             exited = await context.processes.wait(self._setup)
+        context.processes.script_has_run()
         if exited.status != 0:
             problem = f"Its setup {describe_exit(exited)}.\n{self._setup.last_output()}"
             self.parts[0].tally.settle(job.setup_id, "error", problem.strip())

@@ -35,6 +35,7 @@ class Processes:
         self._root, self._log, self._note = root, log, note
         self._templates: dict[Hashable, Template] = {}
         self._users: Counter[Template] = Counter()
+        self._scripts = 0
         self._children: set[Child] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -55,7 +56,7 @@ class Processes:
         self, python: str, env: Mapping[str, str], cwd: Path, preload: Sequence[str] | None = None
     ) -> Iterator[Template]:
         """One for each set of variables, which Python reads as it starts. `preload` adds pytest."""
-        key = (python, frozenset(env.items()), cwd, preload)
+        key = (python, frozenset(env.items()), cwd, preload, preload is not None and self._scripts)
         if key not in self._templates:
             self._templates[key] = Template(
                 python,
@@ -74,6 +75,10 @@ class Processes:
             idle = [key for key, each in self._templates.items() if not self._users[each]]
             for old in idle[:-_IDLE_TEMPLATES]:
                 self._templates.pop(old).close()
+
+    def script_has_run(self) -> None:
+        """It may have installed something, which only a Python started since would find."""
+        self._scripts += 1
 
     def spawn(
         self,

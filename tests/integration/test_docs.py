@@ -1,0 +1,60 @@
+"""The manual's examples run, and its reference names everything that is public."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+import nox_tiers
+
+CHECKOUT = Path(__file__).parents[2]
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def files_of(page):
+    """The examples whose first line names a file."""
+    named = (re.match(r"# ([\w/]+\.py)\n", example) for example in examples(page))
+    return [(found[1], found.string) for found in named if found]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_example_is_python_that_today_s_declarations_accept(page):
+    for example in examples(page):
+        code = compile(example, page.name, "exec")
+        if "from nox_tiers import" in example:
+            exec(code, {})
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/getting-started.md", "docs/models.md"])
+def test_a_page_s_files_make_a_project_that_passes(project, name):
+    files = files_of(CHECKOUT / name)
+    if any("Tier(" in text for _, text in files):
+        (project.root / "sessions" / "ci.py").unlink()
+    for file, text in files:
+        project.write(file, text)
+    project.devices("4xH100:80GiB")
+    run = project.run()
+    assert run.returncode == 0, run.output
+    written = sum(text.count("def test_") for _, text in files)
+    assert list(run.outcomes.values()) == ["passed"] * written
+
+
+def test_the_reference_names_every_field_option_and_variable(project):
+    reference = (CHECKOUT / "docs" / "reference.md").read_text()
+    kinds = [getattr(nox_tiers, name) for name in nox_tiers.__all__ if name != "register"]
+    sources = "".join(file.read_text() for file in (CHECKOUT / "src").rglob("*.py"))
+    public = {
+        *nox_tiers.__all__,
+        *(field.name for kind in kinds for field in dataclasses.fields(kind)),
+        *re.findall(r"NOX_TIERS_[A-Z_]*[A-Z](?![A-Z_])", sources),
+        *re.findall(r"--[a-z-]{2,}", project.tool("l2", "--help").stdout),
+    }
+    in_code = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", reference))))
+    assert public - in_code == set()
