@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -12,7 +13,7 @@ import yaml
 
 from nox_tiers.buildkite import rendering
 from nox_tiers.buildkite.rendering import RESULTS, Settings, Step
-from nox_tiers.buildkite.steps import JobStep, dependencies_of, key_of
+from nox_tiers.buildkite.steps import JobStep, dependencies_of, gate_keys, key_of, named_by
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.paths import slug
 from nox_tiers.records.project import StepSpec, TierSpec
@@ -25,14 +26,35 @@ def all_steps(
     tiers: Sequence[str], raw: Sequence[StepSpec], steps: Sequence[JobStep], settings: Settings
 ) -> list[Step]:
     """Blocks come last, since a block holds up every later step that names no dependency."""
-    written: list[Step] = [dict(spec.step) for spec in raw]
+    theirs: list[Step] = [dict(spec.step) for spec in raw]
+    written = theirs[: (block := _first_block(theirs))]
     written += [rendering.job_step(step, settings) for step in steps if step.decision.runs]
+    written += theirs[block:]
     verdict = _verdict(tiers, steps, settings)
     for step in (step for step in steps if not step.decision.runs):
         written += filter(None, [rendering.block_step(step), rendering.job_step(step, settings)])
     written.append(verdict)
     _check(written)
     return written
+
+
+def _first_block(steps: Sequence[Step]) -> int:
+    return next((at for at, step in enumerate(steps) if "block" in step), len(steps))
+
+
+def helper_needs(settings: Settings) -> list[Any]:
+    """A helper's machine may need what the group's other steps need, such as an image."""
+    return dependencies_of(settings.helper.step) if settings.helper else []
+
+
+def without_waiting(
+    settings: Settings, raw: Sequence[StepSpec], steps: Sequence[JobStep]
+) -> Settings:
+    """A group that waits for a person is no place for the verdict."""
+    waiting = gate_keys(raw) | {step.key for step in steps if not step.decision.runs}
+    if waiting.isdisjoint(map(named_by, helper_needs(settings))):
+        return settings
+    return replace(settings, helper=settings.here)
 
 
 def selection_arguments(tiers: Sequence[str], steps: Sequence[JobStep]) -> list[str]:
@@ -48,14 +70,12 @@ def _verdict(tiers: Sequence[str], steps: Sequence[JobStep], settings: Settings)
     name = slug(*tiers, "verdict")
     out = f"{RESULTS}-merged/{name}"
     running = [step for step in steps if step.decision.runs]
-    # Its machine may need what the group's other steps need, such as an image.
-    needs = dependencies_of(settings.helper.step) if settings.helper else []
     return rendering.helper_step(
         f"{' and '.join(tiers)}: verdict",
         name,
         settings.line("report", "--buildkite", *selection_arguments(tiers, steps), "--out", out),
         settings,
-        depends_on=[*needs, *(step.key for step in running)],
+        depends_on=[*helper_needs(settings), *(step.key for step in running)],
         allow_dependency_failure=True,
         artifact_paths=[f"{rendering.literal(settings.folder)}{out}/*"],
         retry=rendering.retry_rules(),
@@ -125,13 +145,11 @@ def page_of(
         f"{name}_page-{number + 1}",
         line + _UPLOAD,
         settings,
-        depends_on=[],
+        depends_on=helper_needs(settings),
     )
-    # Uploaded steps land right behind their uploader, which must be in front of any block of ours.
+    # Uploaded steps land right behind their uploader, which must be in front of any block.
     page = pages[number - 1]
-    at = next(
-        (at for at, step in enumerate(page) if str(step.get("key")).startswith("run_")), len(page)
-    )
+    at = _first_block(page)
     return [*page[:at], more, *page[at:]]
 
 
@@ -140,6 +158,8 @@ def awaiting_label(
 ) -> list[Step]:
     """A pull request that ran no test stays pending, and does not turn green."""
     tier = tiers[0]
+    if helper_needs(settings):  # which are among the steps that are not uploaded yet
+        settings = replace(settings, helper=settings.here)
     key = slug(tier.name, "label")
     block = {
         "block": rendering.literal(f'Run {tier.name}, or add the label "{tier.label}"'),

@@ -34,6 +34,7 @@ class Settings:
     folder: str = ""  # of the noxfile, within the checkout; "" or ending in a slash
     fail_fast: bool = False
     helper: HardwareSpec | None = None  # where steps that need no device run
+    here: HardwareSpec | None = None  # where the pipeline is being written, if that cannot be
 
     def line(self, session: str, *arguments: str) -> str:
         noxfile = ["-f", f"{self.folder}noxfile.py"] if self.folder else []

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from nox_tiers.planning.auto_shards import fewest_shards
-from nox_tiers.planning.changes import Changes, Decision, decide_job
+from nox_tiers.planning.changes import Changes, Decision, decide_job, has_a_say
 from nox_tiers.planning.estimates import Estimates
 from nox_tiers.planning.jobs import every_job_of, suites_of, with_included
 from nox_tiers.planning.selection import prerequisites
@@ -103,11 +103,14 @@ def _link(project: Project, steps: Sequence[JobStep]) -> None:
     by_key = {step.key: step for step in steps}
     for step in steps:
         needed = [by_key[key] for key in map(named_by, step.own_dependencies) if key in by_key]
-        for job in (step.job, *step.members):
-            for suite in prerequisites(project, job.suite.name):
-                places = homes.get(suite, [])
+        names = dict.fromkeys(job.suite.name for job in (step.job, *step.members))
+        before = [suite for name in names for suite in prerequisites(project, name)]
+        for suite in before:
+            if places := homes.get(suite):
                 mandatory = [home for home, member in places if not member.optional]
                 needed += mandatory or [home for home, _ in places]
+            else:  # it has no step here, but what it comes after may
+                before += [each for each in prerequisites(project, suite) if each not in before]
         inside = {member.suite.name for member in step.members}
         step.after = [
             other
@@ -137,19 +140,27 @@ def _in_order(steps: Sequence[JobStep]) -> list[JobStep]:
 
 
 def decide_steps(
-    project: Project, steps: Sequence[JobStep], changes: Changes, gates: Collection[str]
+    project: Project, steps: Sequence[JobStep], changes: Changes, raw: Sequence[StepSpec]
 ) -> None:
-    """`gates` are the keys of the user's own block steps, and of all that is behind them."""
+    gated = gate_keys(raw)
+    wanted = {
+        named_by(entry): key_of(step) or "a raw step"
+        for step, waits in _with_gating(raw)
+        for entry in dependencies_of(step)
+        if not waits
+    }
     for step in steps:
-        decisions = [(job, decide_job(project, job, changes)) for job in step.members]
+        jobs = dict.fromkeys([*step.members, *filter(has_a_say, [step.job])])
+        decisions = [(job, decide_job(project, job, changes)) for job in jobs]
         job, decision = next((each for each in decisions if each[1].runs), decisions[0])
         whose = "" if job.key == step.job.key else f"for {job.suite.name}, "
         step.decision = Decision(decision.runs, whose + decision.reason)
+        if not decision.runs and step.key in wanted:
+            step.decision = Decision(True, f"{wanted[step.key]} runs after it")
     for step in reversed(steps):
         for other in step.after if step.decision.runs else ():
             if not other.decision.runs:
                 other.decision = Decision(True, f"{step.job.suite.name} runs after it")
-    gated = set(gates)
     for step in steps:
         keys = [*map(named_by, step.own_dependencies), *(other.key for other in step.after)]
         if gate := next((key for key in keys if key in gated), None):
@@ -159,11 +170,18 @@ def decide_steps(
 
 
 def gate_keys(raw: Sequence[StepSpec]) -> set[str]:
-    gated: set[str] = set()
+    """Those of the user's own block steps, and of all that is behind them."""
+    return {key for step, waits in _with_gating(raw) if waits and (key := key_of(step))}
+
+
+def _with_gating(raw: Sequence[StepSpec]) -> Iterator[tuple[Mapping[str, Any], bool]]:
+    """Each raw step, and whether it waits for a person."""
+    gated: set[str | None] = set()
+    blocked = False
     for step in (spec.step for spec in raw):
-        is_gate = "block" in step or "input" in step
-        if (key := key_of(step)) and (
-            is_gate or gated.intersection(map(named_by, dependencies_of(step)))
-        ):
-            gated.add(key)
-    return gated
+        waits = "block" in step or "input" in step or (blocked and "depends_on" not in step)
+        waits = waits or not gated.isdisjoint(map(named_by, dependencies_of(step)))
+        blocked = blocked or "block" in step
+        if waits:
+            gated.add(key_of(step))
+        yield step, waits

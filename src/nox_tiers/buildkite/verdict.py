@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -18,7 +19,11 @@ def judge_build(
 ) -> Result:
     """`uploaded` is when the steps were, in Unix time."""
     by_name = {step.name: step for step in steps}
-    results = [_softened(result, by_name) for result in latest_attempts(results)]
+    # A job that could not start does not say which it was: either it is missing, or it ran again.
+    false_starts = [fault.message for each in results if not each.runs for fault in each.faults]
+    results = [_softened(result, by_name) for result in latest_attempts(results) if result.runs]
+    under_way = _under_way(results, held)
+    results = [each for each in results if any(r.info.step not in under_way for r in each.runs)]
     runs = _runs_by_step([run for result in results for run in result.runs], steps)
     faults, waiting = [], []
     for step in steps:
@@ -29,6 +34,8 @@ def judge_build(
                 faults.append(
                     Fault(f"{job} ran in {ran} shards, not {step.shards}; start a new build")
                 )
+        elif step.name in under_way:
+            waiting.append(f"{job}: unblocked, and not finished; see the step {step.key}")
         elif step.name in held:
             waiting.append(f"{job}: left behind its block step")
         elif step.is_conditional or step.job.step.get("soft_fail") is True:
@@ -42,7 +49,16 @@ def judge_build(
     # Another try of this step would find the same folders.
     merged = replace(merged, faults=tuple(replace(f, retry=False) for f in merged.faults))
     tiers = tuple(_with_queue(tier, runs, uploaded) for tier in merged.tiers)
-    return replace(merged, tiers=tiers, held=tuple(waiting))
+    notes = (*merged.notes, *(f"a job could not start: {why}" for why in false_starts))
+    return replace(merged, tiers=tiers, held=tuple(waiting), notes=tuple(dict.fromkeys(notes)))
+
+
+def _under_way(results: Sequence[Result], held: Collection[str]) -> set[str]:
+    """The verdict does not wait for a step that was unblocked, so it may find only some shards."""
+    infos = [run.info for result in results for run in result.runs if run.info.step]
+    found = Counter(step for step, _ in {(info.step, info.shard_id) for info in infos})
+    failed = {run.info.step for each in results if each.status != "passed" for run in each.runs}
+    return {i.step for i in infos if i.step in held and found[i.step] < i.num_shards} - failed
 
 
 def _runs_by_step(runs: Sequence[Run], steps: Sequence[JobStep]) -> dict[JobStep, list[Run]]:

@@ -12,7 +12,7 @@ from functools import cache
 from nox_tiers.buildkite import agent, pipeline
 from nox_tiers.buildkite.build import Build, tiers_for
 from nox_tiers.buildkite.rendering import Settings, Step
-from nox_tiers.buildkite.steps import JobStep, decide_steps, gate_keys, raw_steps, steps_of
+from nox_tiers.buildkite.steps import JobStep, decide_steps, raw_steps, steps_of
 from nox_tiers.commands.arguments import Call, Parser, check_name
 from nox_tiers.commands.preparing import warn
 from nox_tiers.planning.changes import Changes, Decision
@@ -41,18 +41,18 @@ def main(call: Call) -> int:
     )
     if unlabelled:
         warn(f'{unlabelled[0].name} waits for the label "{unlabelled[0].label}"')
+        again += [] if options.changed is None else [f"--changed={options.changed}"]
         return _print(pipeline.awaiting_label(unlabelled, again, settings), options)
     steps, raw = expected_steps(project, tiers), raw_steps(project, tiers)
     if options.page == 1:
-        decide_steps(
-            project, steps, _changes(project, build, tiers, options.changed), gate_keys(raw)
-        )
+        decide_steps(project, steps, _changes(project, build, tiers, options.changed), raw)
         _explain(project, tiers, steps)
     else:
-        decide_steps(project, steps, Changes(everything="the first page says so"), gate_keys(raw))
+        decide_steps(project, steps, Changes(everything="the first page says so"), raw)
         held = set(options.held.split(","))
         for step in (step for step in steps if not step.gated):
             step.decision = Decision(step.name not in held, "it is optional or unaffected")
+    settings = pipeline.without_waiting(settings, raw, steps)
     written = pipeline.all_steps(tiers, raw, steps, settings)
     again += pipeline.selection_arguments(tiers, steps)
     status = _print(pipeline.page_of(written, options.page, again, slug(*tiers), settings), options)
@@ -108,7 +108,7 @@ def _settings(call: Call, options: argparse.Namespace) -> Settings:
     here = HardwareSpec("here", queue=os.environ.get("BUILDKITE_AGENT_META_DATA_QUEUE"))
     helper = groups[options.verdict_on] if options.verdict_on else next(cpus, here)
     folder = (git(call.project.root, "rev-parse", "--show-prefix") or "").removesuffix("\n")
-    return Settings(options.nox, call.prefix, folder, options.fail_fast, helper)
+    return Settings(options.nox, call.prefix, folder, options.fail_fast, helper, here)
 
 
 def _changes(project: Project, build: Build, tiers: Sequence[str], given: str | None) -> Changes:
@@ -124,7 +124,8 @@ def _changes(project: Project, build: Build, tiers: Sequence[str], given: str | 
             changes_since(project, ["HEAD^"]), everything="a merge runs all that is mandatory"
         )
     bases = [f"origin/{build.base}", build.base] if build.base else USUAL_BASES
-    if build.base and not commit_of(project.root, bases):
+    # An agent fetches only what it builds, so a checkout that it keeps has a stale base.
+    if build.base and (os.environ.get("BUILDKITE_JOB_ID") or not commit_of(project.root, bases)):
         refs = f"+refs/heads/{build.base}:refs/remotes/origin/{build.base}"
         git(project.root, "fetch", "--quiet", "--no-tags", "origin", refs)
     changes = changes_since(project, bases)

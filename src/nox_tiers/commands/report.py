@@ -86,7 +86,7 @@ def _download(tiers: Sequence[str]) -> list[Result]:
                 results.append(read_folder(found))
             except UserError as error:  # its step then counts as missing
                 warn(f"warning: {error}")
-    return [each for each in results if any(tier.name in tiers for tier in each.tiers)]
+    return [r for r in results if not r.runs or any(tier.name in tiers for tier in r.tiers)]
 
 
 def _judge(call: Call, options: argparse.Namespace, results: Sequence[Result]) -> Result:

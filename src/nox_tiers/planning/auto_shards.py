@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 from nox_tiers.planning.estimates import Estimates
 from nox_tiers.planning.shards import Weighted, split_by_time, weight_of
@@ -18,25 +19,26 @@ def fewest_shards(jobs: Sequence[Job], budget: float | None, estimates: Estimate
     tests = list(
         {each.test.id: each for job in jobs for each in _recorded(job, estimates)}.values()
     )
-    if budget is None or not tests:
+    if budget is None or not tests or all(job.suite.ordered for job in jobs):
         return 1
     devices = jobs[0].hardware.devices or 1
     # Each shard imports everything to collect, and again in a worker.
     fixed = 2 * max(estimates.start(job.suite.name) for job in jobs)
     longest = max(estimates.setup(each.test.file) + estimates.test(each.test.id) for each in tests)
     work = sum(estimates.test(each.test.id) * each.weight for each in tests) / devices
-    best, best_seconds = 1, float("inf")
-    least = max(1, min(_MOST, int(work / max(budget - fixed, longest, 1e-9))))
-    for count in range(least, min(_MOST, max(least, len(tests))) + 1):
+
+    @cache
+    def seconds(count: int) -> float:
         slowest = max(cost for cost, _ in split_by_time(tests, jobs[0].suite, estimates, count))
-        seconds = fixed + max(slowest / devices, longest)
-        if seconds <= budget:
-            return count
-        if seconds < 0.95 * best_seconds:
-            best, best_seconds = count, seconds
-        if slowest / devices <= longest:
-            break
-    return best
+        return fixed + max(slowest / devices, longest)
+
+    least = max(1, min(_MOST, int(work / max(budget - fixed, longest, 1e-9))))
+    if seconds(least) <= budget:
+        return least
+    most = min(_MOST, max(least, len(tests)))
+    goal = budget if seconds(most) <= budget else 1.05 * seconds(most)
+    first = least if goal == budget else 1
+    return next(count for count in range(first, most + 1) if seconds(count) <= goal)
 
 
 def _recorded(job: Job, estimates: Estimates) -> list[Weighted]:
@@ -51,6 +53,8 @@ def _recorded(job: Job, estimates: Estimates) -> list[Weighted]:
             timings = estimates.of_file(file)
             devices = group.devices or 1 if timings.devices is None else timings.devices
             weight = weight_of(Demand(devices, timings.memory or None), group)
+            if job.suite.parallel:  # however small its tests, only so many run at once
+                weight = max(weight, (group.devices or 1) / job.suite.parallel)
             ids = (f"{file}::{name}" for name in estimates.tests_in(file, job.tier.name))
             found += [Weighted(Test(each, file), weight) for each in ids if scope.has_test(each)]
     return found

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nox_tiers.planning.jobs import with_included
+from nox_tiers.planning.jobs import every_job_of, with_included
 from nox_tiers.planning.selection import with_prerequisites
 from nox_tiers.records.job import Job
-from nox_tiers.records.paths import PathIndex, covers, file_of, fixed_part
+from nox_tiers.records.paths import PathIndex, covers, file_of, fixed_part, is_glob
 from nox_tiers.records.project import Project
 
 _SETTINGS = ("noxfile.py", "pytest.ini", "pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini")
@@ -50,6 +51,11 @@ def decide_job(project: Project, job: Job, changes: Changes) -> Decision:
     return Decision(False, "none of its sources changed")
 
 
+def has_a_say(job: Job) -> bool:
+    """A suite that only gathers others adds a reason to run only through sources of its own."""
+    return bool(job.parts or job.own_sources or job.suite.sources)
+
+
 def _decide_optional(job: Job, changes: Changes) -> Decision:
     if job.tier.on == "schedule":
         return Decision(True, "it is optional, and this tier is scheduled")
@@ -84,15 +90,16 @@ def _own_files(job: Job) -> Iterator[str]:
     )
     for part in job.parts:
         if part.command:
-            words = (word for word in part.command.run.split() if word.strip("./"))
-            yield from (
-                posixpath.normpath(posixpath.join(part.cwd, word)) for word in words if "." in word
-            )
+            for word in re.findall(r"[^\s'\"=;&|<>()]+", part.command.run):
+                if word.strip("./") and ("." in word or "/" in word):
+                    yield posixpath.normpath(posixpath.join(part.cwd, word))
         elif not part.paths:  # only pytest knows the project's test paths
             yield from ("**/test_*.py", "**/*_test.py", "**/conftest.py")
         for path in part.paths:
             yield file_of(path)
             yield from _conftests(fixed_part(path))
+            if is_glob(posixpath.dirname(file_of(path))) or "**" in file_of(path):
+                yield posixpath.normpath(f"{fixed_part(path)}/**/conftest.py")
 
 
 def _conftests(place: str) -> Iterable[str]:
@@ -108,19 +115,29 @@ def _folders_above(path: str) -> Iterator[str]:
 def decide_jobs(project: Project, jobs: Sequence[Job], changes: Changes) -> dict[Job, Decision]:
     """For a local run, as a pipeline would: with its includer, and after its prerequisites."""
     decisions = {job: decide_job(project, job, changes) for job in jobs}
+    groups = {job.hardware.name for job in jobs}
+    gatherers = [
+        job.suite.name
+        for tier in dict.fromkeys(job.tier.name for job in jobs)
+        for job in every_job_of(project, project.tiers[tier])
+        if not job.parts and has_a_say(job) and job.hardware.name in groups
+        if decide_job(project, job, changes).runs
+    ]
+    mandatory = {job.suite.name for job in jobs if not job.optional}
 
     def running() -> list[str]:
-        return [job.suite.name for job in jobs if decisions[job].runs]
+        return [*gatherers, *(job.suite.name for job in jobs if decisions[job].runs)]
 
-    def pull_in(suites: Collection[str], reason: str) -> None:
+    def pull_in(suites: Collection[str], reason: str, *, needed: bool = False) -> None:
         for job in (job for job in jobs if job.suite.name in suites and not decisions[job].runs):
-            if not job.optional:
+            if not job.optional or (needed and job.suite.name not in mandatory):
                 decisions[job] = Decision(True, reason)
 
     for suite in (suite for suite in project.suites.values() if suite.includes):
         members = with_included(suite.name, project.suites)
         if affected := next((name for name in running() if name in members), None):
             pull_in(members, f"it goes with {affected}, in {suite.name}")
-    for name in running():
-        pull_in(with_prerequisites(project, [name]) - {name}, f"{name} runs after it")
+    for name in dict.fromkeys(running()):
+        before = with_prerequisites(project, [name]) - {name}
+        pull_in(before, f"{name} runs after it", needed=True)
     return decisions

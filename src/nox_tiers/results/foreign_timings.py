@@ -20,7 +20,7 @@ def read_foreign(path: Path, root: Path) -> tuple[Timings, int]:
     is_xml = path.suffix.lower() == ".xml"
     files: dict[str, FileTimings] = {}
     strangers = 0
-    for test_id, written in _junit(path, root) if is_xml else _durations(path):
+    for test_id, written in _junit(path, root) if is_xml else _durations(path, root):
         if test_id is None:
             strangers += 1
             continue
@@ -41,7 +41,7 @@ def _seconds(written: object, path: Path, test_id: str) -> float:
     return seconds
 
 
-def _durations(path: Path) -> Iterator[tuple[str | None, object]]:
+def _durations(path: Path, root: Path) -> Iterator[tuple[str | None, object]]:
     remedy = "give pytest-split's .test_durations, a JUnit file named *.xml, or a run's folder"
     try:
         raw = json.loads(read_limited(path))
@@ -50,7 +50,10 @@ def _durations(path: Path) -> Iterator[tuple[str | None, object]]:
         raise UserError(f"{path}:{error.lineno}: not JSON ({error.msg}); {remedy}") from None
     except (ValueError, TypeError, RecursionError):
         raise UserError(f"{path}: not a mapping of test ids to seconds; {remedy}") from None
-    return ((key if "::" in str(key) else None, value) for key, value in pairs.items())
+    is_file = cache(lambda name: os.path.isfile(root / name.replace("\\", "/")))  # noqa: PTH113
+    for key, value in pairs.items():
+        file, _, name = str(key).partition("::")
+        yield key if name and is_file(file) else None, value
 
 
 def _junit(path: Path, root: Path) -> Iterator[tuple[str | None, object]]:
