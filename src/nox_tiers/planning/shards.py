@@ -65,8 +65,9 @@ def split_by_time(
         return whole
     best = whole
     mean = sum(cost for cost, _ in whole) / total
-    for largest in (mean, mean / 2, mean / 4):
-        pieces = [piece for file in files for piece in _pieces(file, largest)]
+    # The mean leaves out the fixtures that a split repeats, so dear ones need room beyond it.
+    for largest, repeats in ((mean, 0), (mean, 1), (mean / 2, 0), (mean / 4, 0)):
+        pieces = [each for file in files for each in _pieces(file, largest + repeats * file.setup)]
         dealt = _deal(pieces, total)
         if max(dealt)[0] < 0.98 * max(best)[0]:
             best = dealt

@@ -1,0 +1,129 @@
+"""Whole builds, played against a stand-in for Buildkite."""
+
+import html
+import re
+import subprocess
+
+from support.fake_agent_build import Build
+from support.fake_agent_tools import MERGE, PULL_REQUEST
+
+UPLOAD = "nox -s pipeline -- {} | buildkite-agent pipeline upload"
+GROUPS = """
+        docker = {"plugins": [{"docker#v5.12.0": {"image": "tests"}}]}
+        cpu = Hardware("cpu", queue="cpu", step=docker)
+        gpu = Hardware("gpu", accelerator="H100", devices=1, queue="gpu", capacity=2, step=docker)
+"""
+
+
+def test_a_pull_request_from_its_label_to_its_verdict(project):
+    project.declare(f"""{GROUPS}
+        l2 = Tier("l2", on="pull_request", label="ready", budget="10m")
+        lint = Suite("lint", parts=[Command("true", name="ruff")], hardware=["cpu"])
+        engine = Suite("engine", paths=["tests"], hardware=["gpu"], shards=2, after=["lint"])
+        scarce = Suite("scarce", parts=[Command("true", name="x")],
+                       hardware=[Target("gpu", optional=True)])
+    """)
+    for name in "abc":
+        project.write(f"tests/test_{name}.py", f"def test_{name}(): pass")
+    # The first machine of each GPU job has lost its card, and one shard's agents keep vanishing.
+    build = Build(project, {"gpu": ["cpu", "1xH100:80GiB"]}, **PULL_REQUEST)
+    build.losses["l2_engine_gpu", 1] = 3
+    build.start(UPLOAD.format(""))
+    assert [job.key for job in build.jobs] == ["upload"]
+    assert build.steps[1]["blocked_state"] == "running"
+
+    build.unblock("l2_label")
+    assert build.statuses("l2_engine_gpu", 0) == [75, 0], build.logs
+    assert build.statuses("l2_engine_gpu", 1) == [-1, -1, -1]
+    assert build.statuses("l2_verdict") == [1]
+    style, body = build.annotation
+    assert style == "error"
+    assert "engine on gpu in l2 is missing shard 1" in body
+
+    build.retry("l2_engine_gpu", 1)
+    build.retry("l2_verdict")
+    assert build.statuses("l2_verdict") == [1, 0], build.logs
+    result = build.result("l2_verdict")
+    assert sorted(row["id"] for row in result["tests"]) == [
+        "lint::ruff",
+        *(f"tests/test_{name}.py::test_{name}" for name in "abc"),
+    ]
+    [tier] = result["tiers"]
+    assert tier["budget_seconds"] == 600
+    assert tier["waits"]["queue"] > 0
+    assert tier["device_seconds"] > 0
+    style, body = build.annotation
+    assert style == "success"
+    assert "scarce on gpu in l2: left behind its block step" in body
+
+    assert not build.statuses("l2_scarce_gpu")
+    assert build.unblock("run_l2_scarce_gpu").statuses("l2_scarce_gpu") == [75, 0]
+
+
+def test_a_failure_stops_the_tier_and_a_machine_fault_does_not(project):
+    project.declare(f"""{GROUPS}
+        l3 = Tier("l3", on="merge", reruns=1)
+        faulty = Suite("faulty", parts=[Command("true", name="x")], hardware=["gpu"])
+        broken = Suite("broken", paths=["tests"], hardware=["cpu"])
+        later = Suite("later", parts=[Command("true", name="x")], hardware=["cpu"])
+        dependent = Suite("dependent", parts=[Command("true")], hardware=["cpu"], after=["broken"])
+    """)
+    project.write(
+        "tests/test_a.py",
+        """
+        from pathlib import Path
+
+        def test_flaky():
+            first = not Path("tried").exists()
+            Path("tried").touch()
+            assert not first
+
+        def test_wrong():
+            assert "<b>" == "$HOME"
+        """,
+    )
+    build = Build(project, **MERGE).start(UPLOAD.format("--fail-fast"))
+    assert build.statuses("l3_faulty_gpu") == [75, 75, 75]
+    assert build.statuses("l3_broken_cpu") == [1], build.logs
+    assert re.search(r"^\+\+\+ .*test_wrong", build.log("l3_broken_cpu"), re.MULTILINE)
+    assert build.statuses("l3_later_cpu") == [1]
+    assert "the step l3_broken_cpu had a failure" in build.log("l3_later_cpu")
+    assert not build.statuses("l3_dependent_cpu")
+    assert build.statuses("l3_verdict") == [1]
+    result = build.result("l3_verdict")
+    assert result["status"] == "failed"
+    outcomes = {row["id"].split("::")[1]: row["outcome"] for row in result["tests"]}
+    assert outcomes == {"test_flaky": "flaky", "test_wrong": "failed", "x": "not_run"}
+    _, body = build.annotation
+    assert "<b>" not in body
+    for words in ("Flaky: 1", "nox -s l3 --", "faulty on gpu in l3 is missing", "H100"):
+        assert words in body
+
+
+def test_any_name_and_value_reaches_its_job_from_a_noxfile_in_a_subfolder(project):
+    name = 'it\'s "$HOME" \\$x \\\\ ${y?}\n`z` é'
+    project.declare(f"""
+        name = {name!r}
+        tier = Tier("tier " + name, on="merge", env={{"VALUE": name}})
+        group = Hardware("group " + name, queue="cpu")
+        suite = Suite(name, paths=["tests"], args=["-o", "junit_suite_name=" + name])
+    """)
+    project.write(
+        "tests/test_a.py",
+        f"""
+        import os
+
+        def test_a(pytestconfig):
+            assert os.environ["VALUE"] == pytestconfig.getini("junit_suite_name") == {name!r}
+        """,
+    )
+    checkout = project.scratch / "checkout"
+    checkout.mkdir()
+    project.root = project.root.rename(checkout / "my $app")
+    subprocess.run(["git", "init", "-q"], cwd=checkout, check=True)
+    build = Build(project, checkout=checkout, **MERGE)
+    build.start("nox -f 'my $app/noxfile.py' -s pipeline | buildkite-agent pipeline upload")
+    assert [job.status for job in build.jobs] == [0, 0, 0], build.logs
+    [row] = build.result(build.jobs[-1].key)["tests"]
+    assert (row["tier"], row["suite"], row["hardware"]) == (f"tier {name}", name, f"group {name}")
+    assert "$HOME" in html.unescape(build.annotation[1])

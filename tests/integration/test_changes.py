@@ -1,0 +1,193 @@
+"""Which suites a change runs, against real git repositories."""
+
+import os
+
+import pytest
+from support.fake_agent_tools import MERGE, PULL_REQUEST, load, running, uploaded
+
+from nox_tiers.planning.changes import decide_jobs
+from nox_tiers.planning.jobs import jobs_of
+from nox_tiers.runner.changed_files import changes_since
+
+ALL = {"a", "b", "c", "script"}
+
+
+@pytest.fixture
+def repo(project):
+    project.declare("""
+        l2 = Tier("l2", on="pull_request", sources=["docker/"])
+        l3 = Tier("l3", on="merge")
+        cpu = Hardware("cpu", queue="cpu")
+        a = Suite("a", paths=["tests/a"], sources=["src/a", "!src/a/docs/"])
+        b = Suite("b", paths=["tests/b/*/test_*.py"], sources=["src/b/*.py"])
+        script = Suite("script", parts=[Command("sh 'ci/check'", name="x")], sources=["src/s"])
+        scarce = Suite("scarce", paths=["tests/a"], sources=["src/a"],
+                       hardware=[Target("cpu", optional=True, sources=["kernels/"])])
+    """)
+    project.write(
+        "sessions/c.py",
+        'from nox_tiers import Suite\nc = Suite("c", paths=["tests/c"], sources=["src/c"])',
+    )
+    for name in ("src/a/x.py", "src/a/y.py", "src/b/x.py", "src/c/x.py", "src/s/x", "kernels/x"):
+        project.write(name, f"# {name}\n")
+    for name in ("tests/a/test_a.py", "tests/b/deep/test_b.py", "tests/c/test_c.py", "docker/x"):
+        project.write(name, "def test_it(): pass\n")
+    project.git("init", "-qb", "main")
+    commit(project)
+    project.git("switch", "-qc", "topic")
+    return project
+
+
+def commit(repo):
+    repo.git("add", "-A")
+    repo.git("commit", "-qm", "A change")
+
+
+def touch(repo, name):
+    (repo.root / name).parent.mkdir(parents=True, exist_ok=True)
+    with (repo.root / name).open("a") as file:
+        file.write("\n# changed\n")
+
+
+def in_build(repo, **variables):
+    return {key.split("_")[1] for key in running(uploaded(repo, **variables or PULL_REQUEST))}
+
+
+def locally(repo, base="main"):
+    project = load(repo.root)
+    jobs = jobs_of(project, project.tiers["l2"])
+    decisions = decide_jobs(project, jobs, changes_since(project, [base]))
+    return {job.suite.name for job, decision in decisions.items() if decision.runs}
+
+
+def clone(repo, *options):
+    repo.git("clone", "-q", *options, repo.root.as_uri(), repo.scratch / "clone")
+    repo.root = repo.scratch / "clone"
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        ("README.md", set()),
+        ("src/a/x.py", {"a"}),
+        ("src/ab/x.py", set()),
+        ("src/a/docs/x.md", set()),
+        ("src/b/new.py", {"b"}),
+        ("src/b/new.txt", set()),
+        ('src/b/é "q" \\ \n*.py', {"b"}),
+        (os.fsdecode(b"src/a/\xff"), {"a"}),
+        ("tests/a/data.json", {"a"}),
+        ("tests/conftest.py", {"a", "b", "c"}),
+        ("tests/b/deep/conftest.py", {"b"}),
+        ("ci/check", {"script"}),
+        ("kernels/x", {"scarce"}),
+        ("docker/x", ALL),
+        ("sessions/c.py", {"c"}),
+        ("sessions/ci.py", ALL),
+    ],
+    ids=ascii,
+)
+def test_a_file_runs_the_suites_that_it_affects(repo, file, expected):
+    touch(repo, file)
+    assert locally(repo) == expected
+    commit(repo)
+    assert in_build(repo) == expected
+
+
+def test_a_rename_counts_at_both_ends_and_a_deletion_counts(repo):
+    repo.git("mv", "src/a/x.py", "src/b/moved.py")
+    assert locally(repo) == {"a", "b"}
+    commit(repo)
+    assert in_build(repo) == {"a", "b"}
+    repo.git("branch", "-f", "main")
+    (repo.root / "src/a/y.py").unlink()
+    assert locally(repo) == {"a"}
+    commit(repo)
+    assert in_build(repo) == {"a"}
+
+
+def test_what_the_base_has_gained_is_not_this_branchs_change(repo):
+    touch(repo, "src/a/x.py")
+    commit(repo)
+    repo.git("switch", "-q", "main")
+    touch(repo, "src/b/x.py")
+    commit(repo)
+    repo.git("switch", "-q", "topic")
+    assert in_build(repo) == {"a"}
+    repo.git("merge", "-q", "--no-edit", "main")
+    assert in_build(repo) == {"a"}
+
+
+def test_an_agents_stale_base_is_fetched(repo):
+    earlier = repo.git("rev-parse", "main").strip()
+    touch(repo, "kernels/x")
+    commit(repo)
+    repo.git("branch", "-f", "main")
+    touch(repo, "src/a/x.py")
+    commit(repo)
+    clone(repo)
+    repo.git("update-ref", "refs/remotes/origin/main", earlier)
+    repo.env["PATH"] = os.defpath
+    assert in_build(repo, **PULL_REQUEST, JOB_ID="1") == {"a"}
+
+
+def test_a_merge_runs_all_that_is_mandatory_and_the_scarce_by_its_sources(repo):
+    for file, expected in (("README.md", ALL), ("kernels/x", ALL | {"scarce"})):
+        repo.git("switch", "-q", "topic")
+        for name in (file, "CHANGES.md"):
+            touch(repo, name)
+            commit(repo)
+        repo.git("switch", "-q", "main")
+        repo.git("merge", "-q", "--no-ff", "--no-edit", "topic")
+        assert in_build(repo, **MERGE) == expected
+
+
+def test_when_git_cannot_tell_everything_runs(repo):
+    touch(repo, "README.md")
+    commit(repo)
+    assert locally(repo, "no-such-branch") == locally(repo, "--all") == ALL | {"scarce"}
+    clone(repo, "--depth=1")
+    assert in_build(repo) == in_build(repo, **MERGE) == ALL | {"scarce"}
+    (repo.root / ".git").rename(repo.scratch / "git")
+    assert locally(repo) == ALL | {"scarce"}
+
+
+def test_a_noxfile_in_a_subfolder_sees_its_own_paths(repo):
+    names = [name for name in repo.root.iterdir() if name.name != ".git"]
+    (repo.root / "app").mkdir()
+    for name in names:
+        name.rename(repo.root / "app" / name.name)
+    commit(repo)
+    repo.git("branch", "-f", "main")
+    touch(repo, "src/a/x.py")
+    touch(repo, "app/src/b/x.py")
+    repo.root /= "app"
+    assert locally(repo) == in_build(repo) == {"b"}
+
+
+@pytest.mark.parametrize(
+    ("declaration", "here", "steps"),
+    [
+        ('includes=["a", "b"], sources=["src/d"]', {"a", "b"}, {"d"}),
+        ('includes=["a", "b"]', set(), set()),
+        ('paths=["tests/c"], after=["scarce", "b"]', {"d", "scarce", "b"}, {"d", "scarce", "b"}),
+    ],
+    ids=["gathering with sources", "gathering without", "prerequisites"],
+)
+def test_a_suite_brings_along_what_it_includes_or_comes_after(repo, declaration, here, steps):
+    repo.write("sessions/d.py", f'from nox_tiers import Suite\nd = Suite("d", {declaration})')
+    touch(repo, "src/d/x.py")
+    commit(repo)
+    repo.git("branch", "-f", "main")
+    touch(repo, "src/d/x.py")
+    assert (locally(repo), in_build(repo)) == (here, steps)
+
+
+def test_changed_runs_what_is_affected_and_says_why(repo):
+    idle = repo.run("l2", "--changed")
+    assert (idle.returncode, idle.rows, len(idle.result["held"])) == (0, [], 5)
+    touch(repo, "src/a/x.py")
+    run = repo.run("l2", "--changed", "main")
+    assert (run.returncode, [row["suite"] for row in run.rows]) == (0, ["a"])
+    assert "src/a/x.py changed" in run.stderr
+    assert "none of its sources changed" in run.stderr

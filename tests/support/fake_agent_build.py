@@ -1,0 +1,169 @@
+"""Buildkite's side of a build: each job is a process of its own, in a fresh checkout."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.projects import PATIENCE
+
+_FOR_THE_AGENT = ("BUILDKITE_JOB_ID", "BUILDKITE_AGENT_ACCESS_TOKEN")
+
+
+@dataclass
+class Job:
+    key: str
+    shard: int
+    attempt: int
+    status: int
+    log: str
+
+
+class Build:
+    def __init__(self, project, machines=None, checkout=None, **variables):
+        """`machines` gives each attempt's devices, by queue; the last one stands for the rest."""
+        self._project, self._machines = project, machines or {}
+        self._source = checkout or project.root
+        self._variables = {f"BUILDKITE_{name}": value for name, value in variables.items()}
+        self.state = project.scratch / f"build-{uuid.uuid4().hex[:8]}"
+        for name in ("uploads", "artifacts", "annotations", "meta-data", "agent", "bin"):
+            (self.state / name).mkdir(parents=True)
+        agent = Path(__file__).with_name("fake_agent.py")
+        self._command("agent/buildkite-agent", sys.executable, agent)
+        self._command("bin/nox", sys.executable, "-m", "nox")
+        self.steps, self.jobs, self.passed = [], [], {}
+        self.losses = {}  # how many times its agent is lost, by key and shard
+
+    def _command(self, name, *words):
+        (self.state / name).write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
+        (self.state / name).chmod(0o755)
+
+    def start(self, command):
+        self.steps.append({"key": "upload", "command": command})
+        return self.play()
+
+    def unblock(self, key):
+        self.passed[key] = True
+        return self.play()
+
+    def retry(self, key, shard=0):
+        """As a person would."""
+        [step] = [step for step in self.steps if step["key"] == key]
+        self._run(step, shard, len(self.statuses(key, shard)))
+        shards = range(step.get("parallelism", 1))
+        self.passed[key] = all(self.statuses(key, each)[-1] == 0 for each in shards)
+
+    def play(self):
+        while step := next(filter(self._is_ready, self.steps), None):
+            broken = not all(self.passed[key] for key in self._needs(step))
+            if broken and not step.get("allow_dependency_failure"):
+                self.passed[step["key"]] = False
+            else:
+                shards = range(step.get("parallelism", 1))
+                statuses = [self._with_retries(step, shard) for shard in shards]
+                self.passed[step["key"]] = not any(statuses)
+        return self
+
+    def statuses(self, key, shard=0):
+        return [job.status for job in self.jobs if (job.key, job.shard) == (key, shard)]
+
+    def log(self, key):
+        return [job.log for job in self.jobs if job.key == key][-1]
+
+    def result(self, key):
+        [file] = (self.state / "artifacts" / f"{key}-0").rglob("result.json")
+        return json.loads(file.read_text())
+
+    @property
+    def annotation(self):
+        [file] = (self.state / "annotations").iterdir()
+        return json.loads(file.read_text())
+
+    @property
+    def logs(self):
+        return "\n".join(f"== {job.key} {job.shard}: {job.status}\n{job.log}" for job in self.jobs)
+
+    def _needs(self, step):
+        if "depends_on" not in step:
+            earlier = self.steps[: self.steps.index(step)]
+            return [each["key"] for each in earlier if "block" in each]
+        needs = step["depends_on"]
+        needs = [needs] if isinstance(needs, str) else needs
+        assert set(needs) <= {each["key"] for each in self.steps}, "a dependency is missing"
+        return needs
+
+    def _is_ready(self, step):
+        waiting = "block" not in step and step["key"] not in self.passed
+        return waiting and all(key in self.passed for key in self._needs(step))
+
+    def _with_retries(self, step, shard):
+        rules = [dict(rule) for rule in step.get("retry", {}).get("automatic", ())]
+        while status := self._run(step, shard, len(self.statuses(step["key"], shard))):
+            ending = {"exit_status": status, "signal_reason": "none"}
+            matching = (r for r in rules if all(r.get(k, v) == v for k, v in ending.items()))
+            if not (rule := next(matching, None)) or not rule["limit"]:
+                break
+            rule["limit"] -= 1
+        return status
+
+    def _run(self, step, shard, attempt):
+        key = step["key"]
+        artifacts = self.state / "artifacts" / f"{key}-{shard}"
+        shutil.rmtree(artifacts, ignore_errors=True)
+        if attempt < self.losses.get((key, shard), 0):
+            self.jobs.append(Job(key, shard, attempt, -1, "The agent was lost"))
+            return -1
+        checkout = self.state / f"checkout-{len(self.jobs)}"
+        shutil.copytree(self._source, checkout)
+        done = subprocess.run(
+            ["/bin/sh", "-e", "-c", step["command"]],
+            cwd=checkout,
+            env=self._environment(step, shard, attempt),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=PATIENCE,
+        )
+        self.jobs.append(Job(key, shard, attempt, done.returncode, done.stdout))
+        for pattern in step.get("artifact_paths", ()):
+            for file in filter(Path.is_file, checkout.glob(pattern)):
+                (artifacts / file.relative_to(checkout)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, artifacts / file.relative_to(checkout))
+        for file in sorted((self.state / "uploads").iterdir()):
+            at = self.steps.index(step) + 1
+            self.steps[at:at] = json.loads(file.read_text())
+            file.unlink()
+        assert len({each["key"] for each in self.steps}) == len(self.steps), "a key repeats"
+        return done.returncode
+
+    def _environment(self, step, shard, attempt):
+        queue = step.get("agents", {}).get("queue", "default")
+        machines = self._machines.get(queue, ["cpu"])
+        job = self._variables | step.get("env", {})
+        job |= dict.fromkeys(_FOR_THE_AGENT, uuid.uuid4().hex)
+        job |= {"BUILDKITE_RETRY_COUNT": str(attempt), "BUILDKITE_AGENT_META_DATA_QUEUE": queue}
+        if "parallelism" in step:
+            job["BUILDKITE_PARALLEL_JOB"] = str(shard)
+            job["BUILDKITE_PARALLEL_JOB_COUNT"] = str(step["parallelism"])
+        folders = [self.state / "bin", self.state / "agent"]
+        for docker in (config for each in step.get("plugins", ()) for config in each.values()):
+            kept = list(docker.get("environment", ()))
+            if docker.get("mount-buildkite-agent"):
+                kept += _FOR_THE_AGENT
+            else:
+                folders.pop()
+            job = {name: value for name, value in job.items() if name in kept}
+        return {
+            **self._project.env,
+            **job,
+            "FAKE_BUILD": str(self.state),
+            "PATH": os.pathsep.join([*map(str, folders), os.defpath]),
+            "NOX_TIERS_DEVICES": machines[min(attempt, len(machines) - 1)],
+            "PYTHONHASHSEED": str(len(self.jobs)),
+        }

@@ -1,0 +1,226 @@
+"""What the pipeline says, for each kind of declaration and build."""
+
+import json
+import shlex
+from importlib.resources import files
+
+import jsonschema
+import pytest
+from support.fake_agent_tools import MERGE, PULL_REQUEST, call, running, uploaded
+from support.projects import Project
+
+from nox_tiers.records.errors import UserError
+
+GROUPS = """
+cpu = Hardware("cpu", queue="cpu")
+h100 = Hardware("h100", accelerator="H100", devices=2, queue="h100", capacity=2)
+mi300 = Hardware("mi300", accelerator="MI300X", devices=1, queue="amd", capacity=9)
+laptop = Hardware("laptop", accelerator="L4")
+
+def suite(name, *hardware, **more):
+    return Suite(name, paths=["tests"], hardware=hardware or ["cpu"], **more)
+"""
+TIERS = """
+l2 = Tier("l2", on="pull_request", label="ready")
+l3 = Tier("l3", on="merge", includes=["l2"])
+nightly = Tier("nightly", on="schedule")
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    made = Project(tmp_path)
+    made.write("tests/test_a.py", "raise SystemExit('no test may be imported')")
+    return made
+
+
+def declare(project, *declarations):
+    project.declare(f"{TIERS}{GROUPS}\nall = [{', '.join(declarations)}]")
+
+
+def pipeline(project, *declarations, options=()):
+    declare(project, *declarations)
+    return valid(uploaded(project, "--tier", "l2", *options))
+
+
+def valid(steps):
+    schema = files("check_jsonschema.builtin_schemas") / "vendor/buildkite.json"
+    jsonschema.validate({"steps": list(steps.values())}, json.loads(schema.read_text()))
+    return steps
+
+
+def test_a_step_for_each_suite_and_group_with_a_queue(project):
+    steps = pipeline(
+        project,
+        'suite("lint")',
+        'suite("eagle", "h100", "cpu")',
+        'suite("spec", "h100", "mi300", "laptop", includes=["eagle"], after=["lint"])',
+        'suite("any", Target(["h100", "mi300"]), timeout="20m")',
+    )
+    assert running(steps) == {
+        *("l2_lint_cpu", "l2_eagle_cpu", "l2_spec_h100", "l2_spec_mi300", "l2_any_mi300")
+    }
+    step = steps["l2_spec_h100"]
+    assert step["label"] == "l2: spec (with eagle) on h100"
+    assert step["command"].startswith("nox -s l2 -- --suite spec --hardware h100 ")
+    assert (step["agents"], step["concurrency"]) == ({"queue": "h100"}, 2)
+    assert step["depends_on"] == ["l2_lint_cpu"]
+    assert 20 < steps["l2_any_mi300"]["timeout_in_minutes"] <= 30
+    assert set(steps["l2_verdict"]["depends_on"]) == running(steps)
+    assert steps["l2_verdict"]["allow_dependency_failure"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (PULL_REQUEST | {"PULL_REQUEST_LABELS": "docs,Ready"}, {"l2_a_cpu"}),
+        (MERGE | {"BRANCH": "topic"}, {"l2_a_cpu"}),
+        (MERGE, {"l3_a_cpu"}),
+        (MERGE | {"BRANCH": "v1", "TAG": "v1"}, {"l3_a_cpu"}),
+        (MERGE | {"SOURCE": "schedule"}, {"nightly_a_cpu", "nightly_a_h100"}),
+        (PULL_REQUEST | {"PULL_REQUEST_LABELS": "not-ready"}, set()),
+    ],
+)
+def test_the_tier_follows_from_the_build(project, variables, expected):
+    declare(project, 'suite("a", "cpu", Target("h100", optional=True))')
+    assert running(valid(uploaded(project, **variables))) == expected
+
+
+def test_what_a_running_suite_comes_after_runs_however_indirectly(project):
+    steps = pipeline(
+        project,
+        'suite("first", Target("h100", optional=True))',
+        'suite("local", "laptop", after=["first"])',
+        'suite("last", after=["local"])',
+    )
+    assert running(steps) == {"l2_first_h100", "l2_last_cpu"}
+    assert steps["l2_last_cpu"]["depends_on"] == ["l2_first_h100"]
+
+
+def test_raw_keys_go_in_untouched_and_under_buildkites_rules(project):
+    raw = {"key": "image", "command": "echo $$A $HOME", "env": {"A": "1e3", "B": "no"}}
+    own = {"key": "mine", "priority": 3, "agents": {"zone": "b"}, "artifact_paths": "*.log"}
+    steps = pipeline(
+        project,
+        f"Step({raw})",
+        'Step({"command": "true", "key": "late"}, tiers=["nightly"])',
+        f'suite("a", step={own})',
+        'suite("b", after=["a"])',
+    )
+    assert steps["image"] == raw | {"command": "echo $A /expanded"}
+    assert "late" not in steps
+    assert steps["mine"]["agents"] == {"queue": "cpu", "zone": "b"}
+    assert len(steps["mine"]["artifact_paths"]) == 2
+    assert steps["l2_b_cpu"]["depends_on"] == ["mine"]
+
+
+def test_a_raw_block_holds_only_what_is_behind_it(project):
+    steps = pipeline(
+        project,
+        'Step({"block": "Build?", "key": "gate"})',
+        'Step({"command": "make", "key": "image"})',
+        'suite("free")',
+        'suite("behind", step={"depends_on": "image"})',
+    )
+    assert running(steps) == {"l2_free_cpu"}
+    assert "--held l2_behind_cpu" in steps["l2_verdict"]["command"]
+
+
+def test_a_raw_step_does_not_wait_on_a_held_one(project):
+    steps = pipeline(
+        project,
+        'Step({"command": "publish", "key": "publish", "depends_on": "l2_a_h100"})',
+        'suite("a", Target("h100", optional=True))',
+    )
+    assert "run_l2_a_h100" not in steps
+
+
+def test_helpers_do_not_need_an_image_that_is_not_to_be_had(project):
+    project.declare(f"""{TIERS}
+gate = Step({{"block": "Build?", "key": "image"}})
+cpu = Hardware("cpu", queue="cpu", step={{"depends_on": "image", "image": "built"}})
+gpu = Hardware("gpu", accelerator="H100", queue="gpu")
+""")
+    here = {"AGENT_META_DATA_QUEUE": "small"}
+    steps = uploaded(project, "--tier", "l2", **here)
+    assert len(running(steps)) == 1
+    for step in (steps["l2_verdict"], uploaded(project, **PULL_REQUEST, **here)["l2_label_upload"]):
+        assert step["agents"] == {"queue": "small"}
+        assert "image" not in step
+
+
+@pytest.mark.parametrize(
+    ("plugin", "config", "added"),
+    [
+        ("docker#v5", {"image": "x"}, {"environment": ["BUILDKITE_PARALLEL_JOB"]}),
+        ("docker-compose#v5", {"env": ["A"]}, {"env": ["A", "BUILDKITE_PARALLEL_JOB"]}),
+        ("docker#v5", {"propagate-environment": True}, {}),
+        ("kubernetes", {"podSpec": {"containers": [{"image": "x"}]}}, {}),
+    ],
+)
+def test_a_container_learns_its_shard(project, plugin, config, added):
+    step = {"plugins": [{plugin: config}]}
+    steps = pipeline(project, f'suite("a", shards=3, step={step})', f'suite("b", step={step})')
+    assert steps["l2_a_cpu"]["parallelism"] == 3
+    assert steps["l2_a_cpu"]["plugins"] == [{plugin: config | added}]
+    assert steps["l2_b_cpu"]["plugins"] == step["plugins"]
+
+
+def test_any_name_survives_the_upload_and_makes_a_key_of_its_own(project):
+    names = ["$HOME", "$$", "${x?}", "a\\$b", "a\\\\$b", "a\\", "it's", '"q"', "a\nb", "a b", "a/b"]
+    names += ["A", "a", "1e3", "日本", "x" * 200, "x" * 201, "a,b", "$(id)"]
+    steps = pipeline(project, *(f"suite({name!r})" for name in names))
+    commands = [shlex.split(steps[key]["command"]) for key in running(steps)]
+    assert sorted(words[words.index("--suite") + 1] for words in commands) == sorted(names)
+
+
+def test_a_large_pipeline_is_uploaded_in_pages_that_add_up(project):
+    declare(
+        project,
+        'suite("lint")',
+        '*[suite(f"s{n}", "mi300", Target("h100", optional=True), after=["lint"], shards=2)'
+        " for n in range(220)]",
+    )
+    steps, arguments, pages = [], ["--tier", "l2"], 0
+    at = 0
+    while arguments:
+        page = list(uploaded(project, *arguments).values())
+        assert sum(step.get("parallelism", 1) for step in page) <= 500
+        steps[at:at] = page
+        known = {step["key"] for step in steps}
+        assert len(known) == len(steps)
+        assert all(known.issuperset(step.get("depends_on", ())) for step in page)
+        arguments, pages = None, pages + 1
+        for step in (step for step in page if "pipeline upload" in step.get("command", "")):
+            arguments, at = shlex.split(step["command"].split(" | ")[0])[4:], steps.index(step) + 1
+    assert pages == 3
+    assert sum(key.startswith("l2_s") for key in known) == 440
+    [verdict] = [step for step in steps if step["key"] == "l2_verdict"]
+    assert set(verdict["depends_on"]) == {"l2_lint_cpu", *(f"l2_s{n}_mi300" for n in range(220))}
+
+
+@pytest.mark.parametrize(
+    ("declarations", "words"),
+    [
+        ('suite("a", shards=600)', "fewer shards"),
+        ('*[suite(f"s{n}", shards=400) for n in range(11)]', "4,000"),
+        ('suite("a", "cpu", "h100", step={"key": "same"})', "2 times"),
+        ('suite("a", step={"key": "a/b"})', "not allowed"),
+        ('suite("a", "laptop")', "no job on a queue"),
+    ],
+)
+def test_what_buildkite_would_refuse_is_refused_with_a_remedy(project, declarations, words):
+    with pytest.raises(UserError, match=words):
+        pipeline(project, declarations)
+
+
+def test_a_secret_is_not_printed(project):
+    project.env["HF_TOKEN"] = "not-a-real-token"
+    with pytest.raises(UserError, match="HF_TOKEN"):
+        pipeline(project, 'suite("a", step={"env": {"T": "not-a-real-token"}})')
+
+
+def test_json_is_the_same_pipeline(project):
+    steps = pipeline(project, 'suite("a")')
+    printed = call(project, "pipeline", "--tier", "l2", "--json").stdout
+    assert json.loads(printed) == {"steps": list(steps.values())}
