@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nox_tiers.advice.advice import Advice
@@ -24,7 +24,17 @@ class Case(NamedTuple):
 
     @property
     def function(self) -> str:
-        return self.id.partition("[")[0]
+        file, _, name = self.id.partition("::")
+        return f"{file}::{name.partition('[')[0]}"
+
+
+class Venue(NamedTuple):
+    """A place where the tier, or a part of it, must keep to the budget."""
+
+    outlook: Outlook
+    where: str
+    measured: float | None = None  # the last wall-clock, against which forecasts are scaled
+    shards: int = 1
 
 
 def moving_order(cases: Sequence[Case]) -> list[str]:
@@ -49,36 +59,48 @@ def moving_order(cases: Sequence[Case]) -> list[str]:
     return order
 
 
-def advise_moving(outlook: Outlook, tier: TierSpec, measured: float | None) -> Iterator[Advice]:
-    """`measured` is the tier's last wall-clock, against which the forecast is scaled."""
-    expected = outlook.forecast(thorough=False).seconds
-    seconds = measured or expected
-    if not tier.budget or seconds <= tier.budget or not expected:
+def advise_moving(venue: Venue, tier: TierSpec, gone: Collection[str]) -> Iterator[Advice]:
+    """`gone` are the cases that earlier advice has moved."""
+
+    def expected(without: Collection[str]) -> float:
+        return venue.outlook.forecast(without, thorough=False).seconds / venue.shards
+
+    whole = expected(())
+    if not tier.budget or not whole:
         return
-    cases = _cases(outlook)
-    order = moving_order(list(cases.values()))
+    scale = (venue.measured or whole) / whole
 
     def without(moved: Sequence[str]) -> float:
-        return outlook.forecast(set(moved), thorough=False).seconds * seconds / expected
+        return scale * expected({*gone, *moved})
 
-    aim = _AIM * tier.budget if without(order) <= _AIM * tier.budget else tier.budget
+    if (seconds := without([])) <= tier.budget:
+        return
+    cases = {test: case for test, case in _cases(venue.outlook).items() if test not in gone}
+    order = moving_order(list(cases.values()))
+    least = without(order)
+    aim = _AIM * tier.budget if least <= _AIM * tier.budget else max(tier.budget, least)
     count = bisect_left(range(len(order)), True, key=lambda at: without(order[:at]) <= aim)
     moved = sorted(order[:count])
     after = without(moved)
-    finding = (
-        f"{tier.name} takes {show_duration(seconds)}, over its budget of "
-        f"{show_duration(tier.budget)}. "
-    )
+    finding = [
+        f"{tier.name} takes {show_duration(seconds)} {venue.where}, over its budget of "
+        f"{show_duration(tier.budget)}."
+    ]
+    edit: list[str] = []
     if moved:
-        finding += (
+        finding.append(
             f"Without {count_of(len(moved), 'case')} it would take about {show_duration(after)}, "
+            f"keeping every test function and {_values_kept(cases, moved)} parameter values."
         )
-        finding += f"keeping every test function and {_values_kept(cases, moved)} parameter values."
-    edit = _edit(outlook.plan.project, tier, moved) if moved else ""
+        edit += _edit(venue.outlook.plan.project, tier, moved)
     if after > tier.budget:
-        finding += " One case of each function is already too much."
-        edit += '\nAlso give its suites shards="auto", smaller models, or more devices.'
-    yield Advice("move", (seconds - after) / 60, "wall-clock", finding, edit.strip(), tuple(moved))
+        finding.append("Even one case of each function is too much.")
+        edit.append(
+            'To fit, give its suites shards="auto", smaller models or more devices, or move whole '
+            "functions to a later tier."
+        )
+    minutes = (seconds - after) / 60
+    yield Advice("move", minutes, "wall-clock", "\n".join(finding), "\n".join(edit), tuple(moved))
 
 
 def _cases(outlook: Outlook) -> dict[str, Case]:
@@ -103,25 +125,19 @@ def _values_kept(cases: Mapping[str, Case], moved: Sequence[str]) -> str:
     return f"{values(set(cases).difference(moved))} of {values(set(cases))}"
 
 
-def _edit(project: Project, tier: TierSpec, moved: Sequence[str]) -> str:
-    later = [
-        each
-        for each in project.tiers.values()
-        if tier.name in with_included(each.name, project.tiers)[1:]
-    ]
-    lines = [
-        f'Add this to the args= of Tier("{tier.name}"):',
-        *(f"    {f'--deselect={each}'!r}," for each in moved),
-    ]
-    if not later:
-        lines.append(
-            f'And give them a tier that still runs them: Tier("later", includes=["{tier.name}"])'
-        )
+def _edit(project: Project, tier: TierSpec, moved: Sequence[str]) -> Iterator[str]:
+    yield f'Add this to the args= of Tier("{tier.name}"):'
+    yield from (f"    {f'--deselect={each}'!r}," for each in moved)
+    names = list(project.tiers)
+    own = with_included(tier.name, project.tiers)
+    includers = [n for n in names if tier.name in with_included(n, project.tiers)[1:]]
+    later = [name for name in names[names.index(tier.name) :] if name not in own]
+    if includers:
+        heir = project.tiers[includers[0]]
+        yield f"{heir.name} includes {tier.name}, so it still runs them."
+        if heir.marks and tier.marks:
+            yield f"Or mark them `{heir.marks}` in place of `{tier.marks}`, with pytest.param."
+    elif later:
+        yield f'So that they still run, add "{tier.name}" to the includes= of Tier("{later[0]}").'
     else:
-        lines.append(f"{later[0].name} includes {tier.name}, so it still runs them.")
-        if later[0].marks and tier.marks:
-            lines.append(
-                f"Or mark those cases `{later[0].marks}` in place of `{tier.marks}`, with "
-                "pytest.param."
-            )
-    return "\n".join(lines)
+        yield f'So that they still run, add a tier: Tier("later", includes=["{tier.name}"])'

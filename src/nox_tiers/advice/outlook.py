@@ -50,7 +50,9 @@ class Outlook:
         )
 
 
-def look_ahead(plan: Plan, found: Survey) -> Outlook:
+def look_ahead(
+    plan: Plan, found: Survey, estimates: Callable[[str], Estimates] | None = None
+) -> Outlook:
     placements = {each.job.key: (turn, each) for turn, each in enumerate(plan.placements)}
     prospects = []
     for each in (each for each in found.parts if each.job.key in placements):
@@ -73,6 +75,8 @@ def look_ahead(plan: Plan, found: Survey) -> Outlook:
                 tests.append(test._replace(claim=claim))
         load = Load(placement, each.part, tests)
         prospects.append(Prospect(each, load, verdicts, len(routing.admitted) - len(ours)))
-    estimates = cache(lambda group: Estimates(plan.learned, plan.committed, hardware=group))
+    known = estimates or cache(
+        lambda group: Estimates(plan.learned, plan.committed, hardware=group)
+    )
     # The first job that is collected can begin.
-    return Outlook(plan, prospects, estimates, min(found.seconds.values(), default=0.0))
+    return Outlook(plan, prospects, known, min(found.seconds.values(), default=0.0))

@@ -7,17 +7,20 @@ import re
 from collections.abc import Iterator, Sequence
 from datetime import date
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import PurePosixPath
 
 from nox_tiers.advice.code_reading import imported_files
 from nox_tiers.advice.findings import Finding
 from nox_tiers.advice.pytest_settings import PytestSettings
 from nox_tiers.declare import checks
+from nox_tiers.planning import fit
 from nox_tiers.planning.changes import Changes, decide_job
 from nox_tiers.planning.jobs import suites_of
 from nox_tiers.records.job import Job
 from nox_tiers.records.paths import PathIndex, file_of
 from nox_tiers.records.project import Project
+from nox_tiers.records.units import count_of
 from nox_tiers.records.wording import listing
 from nox_tiers.runner.fingerprint import code_files
 
@@ -81,13 +84,16 @@ def _optional_groups(project: Project, jobs: Sequence[Job]) -> Iterator[Finding]
         there = [job for job in jobs if job.hardware.name == name]
         if there and group.accelerator and not any(map(is_mandatory, there)):
             suites = listing(dict.fromkeys(f"{job.suite.name} in {job.tier.name}" for job in there))
+            problem = (
+                f"nothing mandatory runs on {fit.describe_group(group)}, only "
+                f"{count_of(len(there), 'optional or scheduled job')}: {suites}"
+            )
+            tier = next((t.name for t in project.tiers.values() if t.on != "schedule"), "...")
             remedy = (
-                f'add a short smoke suite with hardware=["{name}"] to a tier that runs before or '
-                "on merge"
+                "add a short smoke suite to a tier that runs before or on merge: "
+                f'Suite("{name}-smoke", paths=[...], tiers=["{tier}"], hardware=["{name}"])'
             )
-            yield Finding(
-                "optional_only", name, f"only optional or scheduled jobs use it: {suites}", remedy
-            )
+            yield Finding("optional_only", name, problem, remedy)
 
 
 def _dead_sources(project: Project) -> Iterator[Finding]:
@@ -109,13 +115,10 @@ def _dead_sources(project: Project) -> Iterator[Finding]:
 
 def _missing_sources(project: Project, jobs: Sequence[Job], files: TestFiles) -> Iterator[Finding]:
     folders = [".", "src", *files.settings.pythonpath]
+    imports = cache(lambda test: list(imported_files(project.root, test, folders)))
     alike = {(job.suite.name, job.own_sources): job for job in reversed(jobs) if not job.optional}
     for job in (job for job in alike.values() if job.own_sources or job.suite.sources):
-        modules = {
-            module: test
-            for test in files.of(job)
-            for module in imported_files(project.root, test, folders)
-        }
+        modules = {module: test for test in files.of(job) for module in imports(test)}
         for module, test in sorted(modules.items()):
             if not decide_job(project, job, Changes(PathIndex([module]))).runs:
                 problem = f"{test} imports it, but a change to it does not run {job.suite.name}"

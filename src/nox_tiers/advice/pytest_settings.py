@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import configparser
 import posixpath
+import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,6 +49,14 @@ class PytestSettings:
     def words(self, name: str, default: str = "") -> list[str]:
         value = self.values.get(name, default)
         return value.split() if isinstance(value, str) else [str(each) for each in value]
+
+    @property
+    def addopts(self) -> list[str]:
+        value = self.values.get("addopts")
+        try:
+            return shlex.split(value) if isinstance(value, str) else self.words("addopts")
+        except ValueError:  # pytest reports it
+            return []
 
     @property
     def testpaths(self) -> list[str]:

@@ -1,34 +1,34 @@
 """What every job of every tier would select, on its own hardware, from few collections.
 
-Parts that differ only in marks share a collection, in which each filter is evaluated and not
-applied. A conftest that selects by NOX_TIERS_TIER or NOX_TIERS_HARDWARE is seen once only.
+Parts that differ only in their filters share a collection, in which each filter is evaluated and
+not applied.
 """
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from nox_tiers.advice.filtering import Filtering
+from nox_tiers.advice.own_machines import pool_of
+from nox_tiers.advice.pytest_settings import PytestSettings
 from nox_tiers.planning import fit, rivals
 from nox_tiers.planning.jobs import jobs_of
-from nox_tiers.planning.narrowing import is_wanted
 from nox_tiers.planning.routing import Routing, route
 from nox_tiers.records.job import Job, Part, Placement, Request
 from nox_tiers.records.machine import Device, Machine
-from nox_tiers.records.manifest import Filter, Manifest, Verdict
-from nox_tiers.records.paths import Scope, file_of
-from nox_tiers.records.project import AS_FOUND, HardwareSpec, Project
-from nox_tiers.records.result import FAILING
-from nox_tiers.records.vendors import vendor_of
+from nox_tiers.records.manifest import Manifest, Verdict
+from nox_tiers.records.project import AS_FOUND, Project
+from nox_tiers.records.result import FAILING, PartKey
 from nox_tiers.reports.progress import Silent
 from nox_tiers.runner.collector import command_manifest
 from nox_tiers.runner.execution import execute
+from nox_tiers.runner.fingerprint import code_files
 from nox_tiers.runner.supervisor import Plan
 
-_ANY_MEMORY = 1 << 50
-_ANY_CORES = 1024
+_Parts = Sequence[tuple[Job, Part]]
 
 
 @dataclass
@@ -48,32 +48,44 @@ class Survey:
 
 
 def survey(
-    project: Project, machine: Machine, request: Request, jobs: Sequence[Job] | None = None
+    project: Project,
+    machine: Machine,
+    request: Request,
+    jobs: Sequence[Job] | None = None,
+    *,
+    imagined: Machine | None = None,
 ) -> Survey:
-    """Of `jobs`, or all. Only `request`'s pytest arguments, paths and --no-venv count."""
-    tiers = project.tiers if jobs is None else dict.fromkeys(job.tier.name for job in jobs)
-    every = {tier: jobs_of(project, project.tiers[tier], request.pytest_args) for tier in tiers}
-    by_suite: dict[str, dict[str, list[Job]]] = {tier: {} for tier in tiers}
-    for job in (job for tier in tiers for job in every[tier]):
-        by_suite[job.tier.name].setdefault(job.suite.name, []).append(job)
+    """Of `jobs`, or all. Only `request`'s pytest arguments, paths and --no-venv count.
+
+    With no group declared, tests are fitted to `imagined`, or else to this machine.
+    """
     keys = None if jobs is None else {job.key for job in jobs}
-    wanted = [
-        (j, p)
-        for tier in tiers
-        for j in every[tier]
-        if keys is None or j.key in keys
-        for p in j.parts
-    ]
-    sizes = {p: list(rivals.other_sizes(j, p, by_suite[j.tier.name])) for j, p in wanted}
-    included = {
-        p: list(rivals.included_parts(project, j, p, by_suite[j.tier.name])) for j, p in wanted
-    }
-    needed = dict.fromkeys([*wanted, *(r for _, p in wanted for r in (*sizes[p], *included[p]))])
-    manifests, seconds = _collect(project, machine, request, list(needed))
-    seen = {part: _filtered(job, part, manifests[part], request) for job, part in needed}
+    wanted: list[tuple[Job, Part]] = []
+    sizes: dict[Part, list[rivals.Rival]] = {}
+    included: dict[Part, list[rivals.Rival]] = {}
+    for tier in project.tiers if jobs is None else dict.fromkeys(job.tier.name for job in jobs):
+        every = jobs_of(project, project.tiers[tier], request.pytest_args)
+        by_suite: dict[str, list[Job]] = {}
+        for job in every:
+            by_suite.setdefault(job.suite.name, []).append(job)
+        for job in (job for job in every if keys is None or job.key in keys):
+            for part in job.parts:
+                wanted.append((job, part))
+                sizes[part] = list(rivals.other_sizes(job, part, by_suite))
+                included[part] = list(rivals.included_parts(project, job, part, by_suite))
+    others = (rival for _, part in wanted for rival in (*sizes[part], *included[part]))
+    needed = list(dict.fromkeys([*wanted, *others]))
+    filtering = Filtering(PytestSettings.of(project.root))
+    manifests, seconds = _collect(project, machine, request, needed, filtering)
+    seen = {}
+    for job, part in needed:
+        found = manifests[part]
+        removed = filtering.removed(job, part, found, request)
+        kept = tuple(test for test in found.tests if test.id not in removed)
+        seen[part] = Surveyed(job, part, found, replace(found, tests=kept), removed)
     for job, part in wanted:
         seen[part].routing = route(
-            Placement(job, pool_of(job.hardware, machine)),
+            Placement(job, pool_of(job.hardware, imagined or machine)),
             seen[part].selected,
             project.models,
             sizes=[(rival.job, seen[rival.part].selected) for rival in sizes[part]],
@@ -82,112 +94,69 @@ def survey(
     return Survey([seen[part] for _, part in wanted], seconds)
 
 
-def pool_of(group: HardwareSpec, machine: Machine) -> tuple[Device, ...]:
-    """The devices of one of the group's own machines."""
-    if group is AS_FOUND:
-        return fit.matching(group, machine)
-    if not group.accelerator:
-        return (machine.cores[0],) * (group.devices or _ANY_CORES)
-    name, memory = group.accelerator, group.memory or _ANY_MEMORY
-    labels = map(str, range(group.devices or 1))
-    return tuple(Device(label, label, name, vendor_of(name), memory) for label in labels)
-
-
 def _collect(
-    project: Project, machine: Machine, request: Request, needed: Sequence[tuple[Job, Part]]
+    project: Project, machine: Machine, request: Request, needed: _Parts, filtering: Filtering
 ) -> tuple[dict[Part, Manifest], dict[tuple[str, str], float]]:
-    alike: dict[Hashable, list[tuple[Job, Part]]] = {}
     manifests = {part: command_manifest(job, part) for job, part in needed if part.command}
-    placements: list[Placement] = []
-    # What is installed for absent hardware, such as a ROCm build, may not even import here.
-    usable = {
-        job.suite.name: job.environment
-        for job, _ in needed
-        if fit.closest_devices(job.hardware, machine)[1]
-    }
-    for job, part in ((job, part) for job, part in needed if not part.command):
-        here = (
-            fit.closest_devices(job.hardware, machine)[1]
-            if job.hardware is not AS_FOUND
-            else machine.gpus
-        )
-        environment = job.environment if here else usable.get(job.suite.name, job.environment)
-        pool = here or machine.cores
-        visible = sum(d.vendor != "cpu" for d in fit.most_for_one_test(job.hardware, pool))
-        files = tuple(dict.fromkeys(map(file_of, part.paths)))
-        suite = replace(job.suite, after=(), ordered=False, exclusive=False)
-        signature = (
-            files,
-            part.args,
-            frozenset(part.env.items()),
-            part.cwd,
-            environment,
-            visible,
-            suite.setup,
-            suite.isolate,
-        )
-        if signature not in alike:
-            bare = replace(
-                part, index=len(alike), paths=files, marks=(), keywords=(), narrowing=request.paths
-            )
-            placements.append(
-                Placement(
-                    replace(job, suite=suite, environment=environment, parts=(bare,), timeout=None),
-                    pool,
-                )
-            )
-        alike.setdefault(signature, []).append((job, part))
-    probes = tuple(dict.fromkeys(each for _, part in needed for each in _filters(part)))
+    shared = _shared_collections(project, machine, request, needed, filtering)
+    probes = tuple(dict.fromkeys(e for _, part in needed for e in filtering.expressions(part)))
     with tempfile.TemporaryDirectory(prefix="nox-tiers-") as scratch:
         listing = replace(request, collect_only=True)
-        execution = execute(
-            Plan(project, listing, machine, placements, Path(scratch), probes=probes), Silent
-        )
+        plan = Plan(project, listing, machine, list(shared), Path(scratch), probes=probes)
+        execution = execute(plan, Silent)
         execution.finish()
     if execution.signal:
         raise KeyboardInterrupt
+    failures: dict[PartKey, list[Verdict]] = {}
+    for row in (row for row in execution.recorder.rows.values() if row.outcome in FAILING):
+        failures.setdefault(row.key[1:], []).append(Verdict(row.id, "error", row.message))
     seconds = {}
-    for run, members in zip(execution.parts, alike.values(), strict=True):
-        rows = (row for row in execution.recorder.rows.values() if row.key[1:] == run.tally.key)
-        failed = tuple(
-            Verdict(row.id, "error", row.message) for row in rows if row.outcome in FAILING
-        )
+    for run, members in zip(execution.parts, shared.values(), strict=True):
+        found = run.collected or Manifest(verdicts=tuple(failures.get(run.tally.key, ())))
+        took = execution.recorder.board.clock(run.job.key).seconds
         for job, part in members:
-            manifests[part] = run.collected or Manifest(verdicts=failed)
-            seconds[job.suite.name, job.hardware.name] = execution.recorder.board.clock(
-                run.job.key
-            ).seconds
+            manifests[part] = found
+            seconds[job.suite.name, job.hardware.name] = took
     return manifests, seconds
 
 
-def _filters(part: Part) -> Iterator[Filter]:
-    yield from (Filter("-m", expression) for expression in part.marks)
-    yield from (Filter("-k", expression) for expression in part.keywords)
+def _shared_collections(
+    project: Project, machine: Machine, request: Request, needed: _Parts, filtering: Filtering
+) -> dict[Placement, list[tuple[Job, Part]]]:
+    """Each collection to make, with the parts that it serves."""
+    # What is installed for absent hardware, such as a ROCm build, may not even import here.
+    usable = {job.suite.name: job.environment for job, _ in needed if _devices_for(job, machine)}
+    variables = _read_by_conftests(project.root)
+    placements: dict[Hashable, Placement] = {}
+    shared: dict[Placement, list[tuple[Job, Part]]] = {}
+    for job, part in ((job, part) for job, part in needed if not part.command):
+        here = _devices_for(job, machine)
+        environment = job.environment if here else usable.get(job.suite.name, job.environment)
+        pool = here or machine.cores
+        bare = replace(filtering.bare(part), index=len(shared), narrowing=request.paths)
+        signature = (
+            (bare.paths, bare.args, frozenset(bare.env.items()), bare.cwd),
+            (environment, job.suite.setup, job.suite.isolate),
+            sum(each.vendor != "cpu" for each in fit.most_for_one_test(job.hardware, pool)),
+            b"NOX_TIERS_TIER" in variables and job.tier.name,
+            b"NOX_TIERS_HARDWARE" in variables and job.hardware.name,
+        )
+        if signature not in placements:
+            suite = replace(job.suite, after=(), ordered=False, exclusive=False)
+            alone = replace(job, suite=suite, environment=environment, parts=(bare,), timeout=None)
+            placements[signature] = Placement(alone, pool)
+        shared.setdefault(placements[signature], []).append((job, part))
+    return shared
 
 
-def _filtered(job: Job, part: Part, manifest: Manifest, request: Request) -> Surveyed:
-    scope = Scope(part.paths if any("::" in path for path in part.paths) else ())
-    names = {each: _name_of(each, job) for each in _filters(part)}
-    removed = {}
-    for test in manifest.tests:
-        if part.command:
-            if not is_wanted(job, part, request.paths, request):
-                removed[test.id] = "the command line"
-        elif not scope.has_test(test.id):
-            removed[test.id] = f"the paths of {job.suite.name}"
-        elif failed := next((f for f in names if f in manifest.probed[test.id].fails), None):
-            removed[test.id] = names[failed]
-    kept = tuple(test for test in manifest.tests if test.id not in removed)
-    return Surveyed(job, part, manifest, replace(manifest, tests=kept), removed)
+def _devices_for(job: Job, machine: Machine) -> tuple[Device, ...]:
+    if job.hardware is AS_FOUND:
+        return machine.gpus
+    return fit.closest_devices(job.hardware, machine)[1]
 
 
-def _name_of(each: Filter, job: Job) -> str:
-    owners: Mapping[str | None, str] = {
-        job.suite.marks: job.suite.name,
-        job.hardware.marks: job.hardware.name,
-    }
-    if each.option == "-m" and each.expression in owners:
-        return f'the marks of {owners[each.expression]}, "{each.expression}"'
-    if each.option == "-m" and job.tier.marks and job.tier.marks in each.expression:
-        return f'the marks of {job.tier.name}, "{each.expression}"'
-    return f'{each.option} "{each.expression}"'
+def _read_by_conftests(root: Path) -> frozenset[bytes]:
+    """The variables that tell a conftest where it runs, of those that some conftest reads."""
+    files = (root / file for file in code_files(root) if Path(file).name == "conftest.py")
+    code = b"".join(file.read_bytes() for file in files if file.is_file())
+    return frozenset(name for name in (b"NOX_TIERS_TIER", b"NOX_TIERS_HARDWARE") if name in code)

@@ -6,24 +6,26 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import PurePosixPath
 
-from nox_tiers.advice.code_reading import hard_coded
 from nox_tiers.advice.findings import Finding
+from nox_tiers.advice.model_audit import audit_models
 from nox_tiers.advice.path_audit import TestFiles, is_mandatory
 from nox_tiers.advice.survey import Surveyed
 from nox_tiers.advice.whereabouts import gather
 from nox_tiers.planning import fit
 from nox_tiers.records.job import Job
 from nox_tiers.records.machine import Machine
-from nox_tiers.records.paths import covers, file_of
+from nox_tiers.records.paths import file_of
 from nox_tiers.records.project import AS_FOUND, Project
 from nox_tiers.records.result import FAILING
-from nox_tiers.records.units import count_of, show_size
+from nox_tiers.records.units import count_of
 from nox_tiers.records.wording import listing
 from nox_tiers.reports.junit import headline
 
 _ABOUT_HARDWARE = re.compile(
-    r"cuda|gpu|device|rocm|hip|nccl|triton|accelerator|npu|xpu|tpu", re.IGNORECASE
+    r"cuda|gpu|(?<!mark\.)device|rocm|nccl|triton|accelerator|(?<![a-z])(?:hip|[nxt]pu)(?![a-z])",
+    re.IGNORECASE,
 )
 
 
@@ -32,41 +34,42 @@ def audit_survey(
 ) -> Iterator[Finding]:
     yield from _unselected(parts, files)
     yield from _errors(parts)
+    yield from _without_gpus(parts)
     yield from _skipped_everywhere(project, parts, machine)
     yield from _optional_counts(parts)
-    yield from _models(project, parts)
+    yield from audit_models(project, parts)
 
 
 def _unselected(parts: Sequence[Surveyed], files: TestFiles) -> Iterator[Finding]:
     selected = {test.id for each in parts for test in each.selected.tests}
-    selected |= {verdict.id for each in parts for verdict in each.selected.verdicts}
-    found = gather(parts)
-    for test in (test for test in found.values() if test.id not in selected):
-        reasons = listing(dict.fromkeys(test.not_in.values()), most=4)
-        yield Finding(
-            "unselected",
-            test.id,
-            f"no job selects it: {reasons}",
-            "give it a tier's mark, or add a tier that takes it",
-        )
-    seen = {file_of(test) for test in (*found, *selected)}
-    broken = [v.id for each in parts for v in each.collected.verdicts]
+    verdicts = {verdict.id for each in parts for verdict in each.collected.verdicts}
     by_commands = {
         file
         for each in parts
         if each.part.command
         for file in files.of(replace(each.job, parts=(each.part,)))
     }
-    for file in dict.fromkeys(file for each in parts for file in files.of(each.job)):
+    found = gather(parts)
+    for test in found.values():
         if (
-            file not in seen
-            and file not in by_commands
-            and not any(covers(name, file) for name in broken)
+            test.id not in selected
+            and test.id not in verdicts
+            and file_of(test.id) not in by_commands
         ):
+            reasons = listing(dict.fromkeys(test.not_in.values()), most=4)
+            remedy = "give it a tier's mark, or add a tier that takes it"
+            yield Finding("unselected", test.id, f"no job selects it: {reasons}", remedy)
+    seen = {*map(file_of, found), *verdicts, *by_commands}
+    # Where a whole collection failed, that is the finding.
+    jobs = dict.fromkeys(each.job for each in parts if not _never_collected(each))
+    for file in dict.fromkeys(file for job in jobs for file in files.of(job)):
+        if file not in seen and verdicts.isdisjoint(map(str, PurePosixPath(file).parents)):
             problem = "it is under a suite's paths, but pytest collects no test from it"
-            yield Finding(
-                "unselected", file, problem, "look for --ignore, --deselect or collect_ignore"
-            )
+            yield Finding("unselected", file, problem, "look for --ignore or collect_ignore")
+
+
+def _never_collected(each: Surveyed) -> bool:
+    return not each.collected.tests and any(v.outcome in FAILING for v in each.collected.verdicts)
 
 
 def _errors(parts: Sequence[Surveyed]) -> Iterator[Finding]:
@@ -85,18 +88,16 @@ def _errors(parts: Sequence[Surveyed]) -> Iterator[Finding]:
                     headline(verdict.message),
                     "mend it: it is an error in every run",
                 )
-    routings = [each.routing for each in parts]
-    admitted = {test.test.id for routing in routings for test in routing.admitted}
-    for verdict in (
-        v for routing in routings for v in routing.verdicts if v.outcome == "unavailable"
-    ):
-        if verdict.id not in admitted and all(each.job.hardware is not AS_FOUND for each in parts):
-            yield Finding(
-                "fits_nothing",
-                verdict.id,
-                "it needs a GPU (cpu=False), and its suite has only CPU groups",
-                "add a GPU group to the suite's hardware=",
-            )
+
+
+def _without_gpus(parts: Sequence[Surveyed]) -> Iterator[Finding]:
+    admitted = {test.test.id for each in parts for test in each.routing.admitted}
+    for each in (each for each in parts if each.job.hardware is not AS_FOUND):
+        for verdict in each.routing.verdicts:
+            if verdict.outcome == "unavailable" and verdict.id not in admitted:
+                problem = "it needs a GPU (cpu=False), and only CPU groups select it"
+                remedy = "add a GPU group to the suite's hardware="
+                yield Finding("fits_nothing", verdict.id, problem, remedy)
 
 
 def _skipped_everywhere(
@@ -112,23 +113,19 @@ def _skipped_everywhere(
     reasons: dict[str, str] = {}
     may_run: set[str] = set()
     for each in parts:
-        unproven = fit.shortfall(each.job.hardware, machine) is not None
-        for verdict in (
-            verdict for verdict in each.selected.verdicts if verdict.outcome == "skipped"
-        ):
-            reasons[verdict.id] = verdict.message
-            if unproven and (
-                mentions_hardware(verdict.id) or _ABOUT_HARDWARE.search(verdict.message)
-            ):
-                may_run.add(verdict.id)
+        group = each.job.hardware
+        absent = not machine.gpus if group is AS_FOUND else fit.shortfall(group, machine)
+        for file, outcome, message in each.selected.verdicts:
+            if outcome == "skipped":
+                reasons[file] = message
+                if absent and (mentions_hardware(file) or _ABOUT_HARDWARE.search(message)):
+                    may_run.add(file)
         for test in each.selected.tests:
             reasons.setdefault(test.file, "each of its tests has a skip mark that holds")
-            if not test.skipped or (
-                unproven
-                and mentions_hardware(test.file)
-                and not each.selected.probed[test.id].always_skipped
-            ):
+            if not test.skipped:
                 may_run.add(test.file)
+            elif absent and not each.selected.probed[test.id].always_skipped:
+                may_run.update(filter(mentions_hardware, [test.file]))
     for file, reason in reasons.items():
         if file not in may_run:
             yield Finding(
@@ -160,63 +157,3 @@ def _optional_counts(parts: Sequence[Surveyed]) -> Iterator[Finding]:
             )
             remedy = f"put one short devices({count}) test into a tier that runs before or on merge"
             yield Finding("optional_only", f"{count}x{accelerator}", problem, remedy)
-
-
-def models_in(project: Project, each: Surveyed) -> Iterator[tuple[str, str, bool]]:
-    """Each model that a part uses: its id, the test that uses it, and whether it is hard-coded."""
-    ids: dict[str, list[str]] = {}
-    for admitted in (admitted for admitted in each.routing.admitted if not admitted.test.skipped):
-        ids.setdefault(admitted.test.file, []).append(admitted.test.id)
-        yield from ((model, admitted.test.id, False) for model in admitted.models)
-        listed = each.part.command.models if each.part.command else ()
-        yield from ((model, admitted.test.id, True) for model in listed)
-    every: dict[str, list[str]] = {}
-    for test in each.collected.tests:
-        every.setdefault(test.file, []).append(test.id)
-    for file in () if each.part.command else ids:
-        for found in hard_coded(project.root, file, project.models):
-            yield from (
-                (found.model, test, True) for test in found.concerns(ids[file], every[file])
-            )
-
-
-def _models(project: Project, parts: Sequence[Surveyed]) -> Iterator[Finding]:
-    users: dict[tuple[str, str], dict[str, None]] = {}
-    for each in parts:
-        listed = [(model, each.job.suite.name, True) for model in each.job.suite.models]
-        for model, user, _ in (
-            *models_in(project, each),
-            *(listed if each.routing.admitted else ()),
-        ):
-            users.setdefault((model, each.job.tier.name), {})[user] = None
-    for (name, tier_name), tests in users.items():
-        tier, model, used = (
-            project.tiers[tier_name],
-            project.models.get(name),
-            f"used by {listing(tests, most=2)}",
-        )
-        if model is None:
-            yield Finding(
-                "model",
-                name,
-                f"it is not declared, and is {used}",
-                f'add Model("{name}"), and list it in the suite\'s models=',
-            )
-        elif model.size and tier.max_model_size and model.size > tier.max_model_size:
-            sizes = (
-                f"{show_size(model.size)} is over the {show_size(tier.max_model_size)} of "
-                f"{tier_name}"
-            )
-            yield Finding(
-                "model",
-                name,
-                f"its {sizes}; {used}",
-                "use a smaller model, or move the tests to a later tier",
-            )
-        elif model.gated and tier.on != "schedule":
-            yield Finding(
-                "model",
-                name,
-                f"it is gated, so {tier_name} needs a token; {used}",
-                "use an ungated model",
-            )

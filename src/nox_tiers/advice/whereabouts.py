@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nox_tiers.advice.survey import Surveyed, survey
 from nox_tiers.planning.jobs import jobs_of
@@ -39,7 +39,10 @@ def whereabouts(project: Project, machine: Machine, request: Request) -> list[Wh
     }
     for path in request.paths:
         if not any(covers(path, test) or covers(test, path) for test in found):
-            near = "pytest collects no such test there" if jobs else "it is in no suite's paths"
+            in_a_suite = narrow(jobs, replace(request, paths=(path,)))
+            near = (
+                "pytest collects no such test there" if in_a_suite else "it is in no suite's paths"
+            )
             found[path] = Whereabouts(path, problem=near)
     return list(found.values())
 

@@ -9,27 +9,32 @@ from functools import cache
 from pathlib import Path
 
 from nox_tiers.advice.advice import Advice
-from nox_tiers.advice.moving import advise_moving
-from nox_tiers.advice.outlook import look_ahead
-from nox_tiers.advice.savings import advise_including, advise_swapping
+from nox_tiers.advice.including import advise_including
+from nox_tiers.advice.memory_marks import advise_memory
+from nox_tiers.advice.over_budget import advise_on_budget
+from nox_tiers.advice.smaller_models import advise_swapping
 from nox_tiers.advice.survey import Survey, survey
-from nox_tiers.advice.trends import advise_memory, advise_on_history
+from nox_tiers.advice.trends import advise_on_history
 from nox_tiers.commands.arguments import Call, Parser, check_name
 from nox_tiers.commands.folders import state_folder
 from nox_tiers.commands.preparing import prepare, warn
 from nox_tiers.devices.inventory import find_machine
 from nox_tiers.planning.estimates import Estimates
 from nox_tiers.planning.jobs import jobs_of
+from nox_tiers.planning.quarantines import quarantined
 from nox_tiers.records.job import Request
-from nox_tiers.records.machine import Machine
-from nox_tiers.records.result import Result
+from nox_tiers.records.manifest import Demand
+from nox_tiers.records.project import Project
+from nox_tiers.records.result import FAILING, Result
 from nox_tiers.records.timings import Timings
 from nox_tiers.records.units import count_of
-from nox_tiers.reports.text import indented, show
+from nox_tiers.records.wording import listing
+from nox_tiers.reports.text import indented, one_line, show
 from nox_tiers.results import history, timings
 from nox_tiers.results.folders import find_folders, read_folder
 from nox_tiers.results.storage import to_json
-from nox_tiers.runner.execution import describe_machine
+
+_MOST_SHOWN = 50
 
 
 def main(call: Call) -> int:
@@ -45,7 +50,7 @@ def main(call: Call) -> int:
     parser.add_json()
     options = parser.parse_intermixed_args(call.arguments)
     project, root = call.project, call.project.root
-    tiers = options.tier or list(project.tiers)
+    tiers = list(dict.fromkeys(options.tier or project.tiers))
     for tier in tiers:
         check_name("--tier", tier, project.tiers)
     state_folder(root)
@@ -58,30 +63,24 @@ def main(call: Call) -> int:
     machine = find_machine(os.environ)
     jobs = [job for tier in tiers for job in jobs_of(project, project.tiers[tier])]
     found = survey(project, machine, Request(no_venv=call.no_venv), jobs)
-    memory, unmeasured = advise_memory(results)
+    memory, unmeasured = advise_memory(results, _demands(found))
     advice = [
-        *(each for tier in tiers for each in _moving(call, tier, machine, found, learned, results)),
         *advise_including(project, found.parts, estimates),
         *advise_swapping(project, found.parts, estimates, call.prefix),
         *memory,
-        *advise_on_history(results),
+        *advise_on_history(results, _unquarantined(project, found)),
     ]
+    for name in dict.fromkeys(job.tier.name for job in jobs if job.tier.budget):
+        plan = prepare(project, Request(name, no_venv=call.no_venv), Path(), machine)
+        plan = replace(plan, learned=learned)
+        advice += advise_on_budget(plan, project.tiers[name], found, results)
     advice.sort(key=lambda each: -each.minutes)
-    notes = (
-        []
-        if learned.hardware or committed.hardware
-        else ["No timings are recorded yet; run a tier first."]
-    )
-    if unmeasured:
-        notes.append(
-            f"Memory is not measured for {count_of(unmeasured, 'test')}: it can be told only on a "
-            "real device that a test has to itself, as with --serial."
-        )
-    show(
-        to_json({"advice": advice, "notes": notes}, indent=1)
-        if options.json
-        else _text(advice, notes)
-    )
+    timed = bool(learned.hardware or committed.hardware)
+    notes = list(_notes(found, unmeasured, call.prefix, timed=timed))
+    if options.json:
+        show(to_json({"advice": advice, "notes": notes}, indent=1))
+    else:
+        show("\n".join([*_blocks(advice), *notes]))
     return 0
 
 
@@ -92,48 +91,46 @@ def _results(root: Path, folders: Sequence[Path]) -> list[Result]:
     return sorted(results, key=lambda each: -max((run.info.began for run in each.runs), default=0))
 
 
-def _moving(
-    call: Call,
-    tier: str,
-    machine: Machine,
-    found: Survey,
-    learned: Timings,
-    results: Sequence[Result],
-) -> Iterator[Advice]:
-    """As the tier runs on this machine."""
-    project = call.project
-    if not project.tiers[tier].budget or not jobs_of(project, project.tiers[tier]):
-        return
-    plan = replace(
-        prepare(project, Request(tier, no_venv=call.no_venv), Path(), machine), learned=learned
-    )
-    outlook = look_ahead(plan, found)
-    tests = [
-        (each.surveyed.job.hardware.name, t.test.id)
-        for each in outlook.prospects
-        for t in each.load.tests
-    ]
-    if 2 * sum(outlook.estimates(group).measured(test) is not None for group, test in tests) <= len(
-        tests
-    ):
-        return  # guesses are no ground for moving tests
-    ids = {test for _, test in tests}
-    measured = (
-        time.seconds
-        for result in results
-        if len(result.runs) == 1 and result.runs[0].info.machine == describe_machine(plan)
-        if ids
-        == {row.id for row in result.tests if row.attempts and not row.resumed and not row.swapped}
-        for time in result.tiers
-        if time.name == tier
-    )
-    yield from advise_moving(outlook, project.tiers[tier], next(measured, None))
+def _demands(found: Survey) -> dict[tuple[str, str], Demand]:
+    """By test and group, where a `memory=` mark would let tests share a device."""
+    return {
+        (test, each.job.hardware.name): demand
+        for each in found.parts
+        if each.job.hardware.share and not each.part.command
+        for test, demand in each.routing.demands.items()
+    }
 
 
-def _text(advice: Sequence[Advice], notes: Sequence[str]) -> str:
-    blocks = [
-        f"{number}. {each.kind}: saves {each.minutes:,.2f} {each.measure} minutes a run\n"
-        f"{indented(each.finding)}\n{indented(each.edit)}\n"
-        for number, each in enumerate(advice, start=1)
-    ]
-    return "\n".join([*(blocks or ["Nothing to advise."]), *notes])
+def _unquarantined(project: Project, found: Survey) -> set[str]:
+    tests = set()
+    for each in found.parts:
+        ids = each.routing.demands.keys()
+        tests |= ids - quarantined(project.quarantines, ids, each.job.hardware.name).keys()
+    return tests
+
+
+def _notes(found: Survey, unmeasured: Sequence[str], prefix: str, *, timed: bool) -> Iterator[str]:
+    if not timed:
+        yield "No timings are recorded yet; run a tier first."
+    verdicts = (verdict for each in found.parts for verdict in each.routing.verdicts)
+    if broken := dict.fromkeys(each.id for each in verdicts if each.outcome in FAILING):
+        yield one_line(
+            f"Left out for their errors, which `nox -s {prefix}audit` shows: "
+            f"{listing(broken, most=3)}"
+        )
+    if unmeasured:
+        yield (
+            f"Memory is not measured for {count_of(len(unmeasured), 'test')}: it can be told only "
+            "on a real device that a test has to itself, as with --serial."
+        )
+
+
+def _blocks(advice: Sequence[Advice]) -> Iterator[str]:
+    if not advice:
+        yield "Nothing to advise."
+    for number, each in enumerate(advice[:_MOST_SHOWN], start=1):
+        saving = f": saves {each.minutes:,.2f} {each.measure} minutes a run"
+        yield f"{number}. {each.kind}{saving if round(each.minutes, 2) else ''}"
+        yield indented(f"{each.finding}\n-> {each.edit}") + "\n"
+    if len(advice) > _MOST_SHOWN:
+        yield f"and {len(advice) - _MOST_SHOWN:,} more; see --json"

@@ -5,12 +5,14 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nox_tiers.advice.outlook import Outlook, Prospect, look_ahead
+from nox_tiers.advice.own_machines import machine_of
+from nox_tiers.advice.plan_text import plan_lines
 from nox_tiers.advice.survey import survey
 from nox_tiers.advice.whereabouts import whereabouts
 from nox_tiers.commands import options
@@ -19,11 +21,11 @@ from nox_tiers.commands.folders import state_folder
 from nox_tiers.commands.preparing import prepare
 from nox_tiers.devices.declared import parse_declared
 from nox_tiers.devices.inventory import find_machine
-from nox_tiers.planning.forecast import Forecast
-from nox_tiers.records.job import Request
+from nox_tiers.planning import fit
+from nox_tiers.planning.forecast import Forecast, Slot
+from nox_tiers.records.job import JobKey, Request
 from nox_tiers.records.machine import Machine
 from nox_tiers.records.result import FAILING
-from nox_tiers.records.units import count_of, show_duration, show_size
 from nox_tiers.reports.junit import headline
 from nox_tiers.reports.text import one_line, show, table
 from nox_tiers.results.storage import to_json
@@ -43,17 +45,19 @@ def main(call: Call) -> int:
     state_folder(call.project.root)
     if request.paths and not (request.tier or request.suites or request.hardware or given.devices):
         return _show_whereabouts(call, here, request, as_json=given.json)
+    group = call.project.hardware.get(request.hardware or "")
     if given.devices:
-        machine = replace(
-            here, gpus=parse_declared(given.devices, "--devices"), declared=True, notes=()
-        )
+        gpus = parse_declared(given.devices, "--devices")
+        machine = replace(here, gpus=gpus, declared=True, notes=())
+    elif group and fit.shortfall(group, here):
+        machine = machine_of(group, here)
     plan = prepare(call.project, request, Path(), machine)
     jobs = [placement.job for placement in plan.placements]
-    outlook = look_ahead(
-        plan, survey(call.project, machine if here.declared else here, request, jobs)
-    )
+    # Tests are imported with no real device but those that are ours.
+    collecting_on = machine if here.declared else here
+    outlook = look_ahead(plan, survey(call.project, collecting_on, request, jobs, imagined=machine))
     facts = _facts(outlook, outlook.forecast())
-    show(to_json(facts, indent=1) if given.json else "\n".join(_lines(facts)))
+    show(to_json(facts, indent=1) if given.json else "\n".join(plan_lines(facts, call.prefix)))
     return int(any(job["errors"] for job in facts["jobs"]))
 
 
@@ -75,7 +79,13 @@ def _show_whereabouts(call: Call, machine: Machine, request: Request, *, as_json
 def _facts(outlook: Outlook, forecast: Forecast) -> dict[str, Any]:
     plan = outlook.plan
     tiers = {each.job.tier.name: each.job.tier.budget for each in plan.placements}
-    jobs = [_job_facts(outlook, prospect) for prospect in outlook.prospects]
+    slots: dict[JobKey, list[Slot]] = {}
+    for slot in forecast.slots:
+        slots.setdefault(slot.load.placement.job.key, []).append(slot)
+    jobs = [
+        _job_facts(outlook, each, slots.get(each.surveyed.job.key, ()))
+        for each in outlook.prospects
+    ]
     return {
         "machine": describe_machine(plan),
         "tiers": [
@@ -90,6 +100,7 @@ def _facts(outlook: Outlook, forecast: Forecast) -> dict[str, Any]:
             {
                 "file": slot.chunk.batch.name,
                 "suite": slot.load.placement.job.suite.name,
+                "hardware": slot.load.placement.job.hardware.name,
                 "tests": slot.chunk.stop - slot.chunk.start,
                 "devices": slot.devices,
                 "memory": slot.chunk.batch.lane.memory,
@@ -102,14 +113,14 @@ def _facts(outlook: Outlook, forecast: Forecast) -> dict[str, Any]:
     }
 
 
-def _job_facts(outlook: Outlook, prospect: Prospect) -> dict[str, Any]:
+def _job_facts(outlook: Outlook, prospect: Prospect, slots: Sequence[Slot]) -> dict[str, Any]:
     seen, job = prospect.surveyed, prospect.surveyed.job
     estimates = outlook.estimates(job.hardware.name)
     ids = [each.test.id for each in prospect.load.tests]
     removed = Counter(seen.removed.values())
     removed.update(f"belonging to {other.key}" for other in seen.routing.passed_on.values())
     removed.update({"the other shards": prospect.in_other_shards})
-    removed.update(
+    idle = Counter(
         f"{v.outcome}: {headline(v.message)}" for v in prospect.verdicts if v.outcome not in FAILING
     )
     setups = sum(map(estimates.setup, {each.test.file for each in prospect.load.tests}))
@@ -119,53 +130,19 @@ def _job_facts(outlook: Outlook, prospect: Prospect) -> dict[str, Any]:
         "collected": len(seen.collected.tests),
         "tests": ids,
         "work_seconds": round(setups + sum(map(estimates.test, ids)), 2),
+        "busy_seconds": round(_busy_seconds(slots), 2),
         "budget_seconds": job.budget,
         "guessed_tests": sum(estimates.measured(each) is None for each in ids),
         "removed": dict(+removed),
+        "cannot_run": dict(idle),
         "errors": {v.id: v.message for v in prospect.verdicts if v.outcome in FAILING},
     }
 
 
-def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    rows = [["start", "end", "devices", "tests", "file", ""]]
-    for slot in facts["schedule"][:_MOST_LINES]:
-        devices = ",".join(slot["devices"]) + (
-            f" ({show_size(slot['memory'])})" if slot["memory"] else ""
-        )
-        times = [show_duration(slot["start"]), show_duration(slot["end"])]
-        rows.append(
-            [*times, devices or "none", str(slot["tests"]), slot["file"], "guess" * slot["guess"]]
-        )
-    yield table(rows, right=(0, 1, 3))
-    if (more := len(facts["schedule"]) - _MOST_LINES) > 0:
-        yield f"and {more:,} more; see --json"
-    for job in facts["jobs"]:
-        budget = f", budget {show_duration(job['budget_seconds'])}" if job["budget_seconds"] else ""
-        work = f"{show_duration(job['work_seconds'])} of work{budget}"
-        yield "\n" + one_line(
-            f"{job['suite']} on {job['hardware']}: {len(job['tests']):,} of "
-            f"{count_of(job['collected'], 'test')}, {work}"
-        )
-        yield from (
-            f"  {count:,} removed by {one_line(why)}" for why, count in job["removed"].items()
-        )
-        yield from (
-            f"  error: {one_line(test)}: {one_line(headline(why))}"
-            for test, why in job["errors"].items()
-        )
-    yield from (f"held: {one_line(line)}" for line in facts["held"])
-    yield ""
-    for tier in facts["tiers"]:
-        budget, seconds = tier["budget_seconds"], tier["seconds"]
-        against = (
-            f", {seconds / budget:.0%} of its budget of {show_duration(budget)}" if budget else ""
-        )
-        over = "; OVER BUDGET, see `nox -s advise`" if budget and seconds > budget else ""
-        yield one_line(
-            f"{tier['name']}: about {show_duration(seconds)} on {facts['machine']}{against}{over}"
-        )
-    if guessed := facts["guessed_tests"]:
-        yield (
-            f"The times of {count_of(guessed, 'test')} are guesses: nothing is recorded for them "
-            "yet."
-        )
+def _busy_seconds(slots: Sequence[Slot]) -> float:
+    """A suite's clock stops while it waits wholly on other suites."""
+    busy = reached = 0.0
+    for slot in sorted(slots, key=lambda slot: slot.start):
+        busy += max(0.0, slot.end - max(slot.start, reached))
+        reached = max(reached, slot.end)
+    return busy

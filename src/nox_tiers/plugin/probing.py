@@ -20,13 +20,26 @@ def probe(items: Mapping[str, pytest.Item], filters: Sequence[Filter]) -> dict[s
             compiled[each] = Expression.compile(each.expression)
         except Exception as error:
             raise pytest.UsageError(f'{each.option} "{each.expression}": {error}') from None
+    # Many tests share their marks' names, which settle all but `-m "name(key=value)"`.
+    by_names = [each for each in compiled if each.option == "-m" and "=" not in each.expression]
+    by_item = [each for each in compiled if each.option != "-m" or "=" in each.expression]
+
+    def failing(some: Sequence[Filter], item: pytest.Item) -> frozenset[Filter]:
+        if not some:
+            return frozenset()
+        matchers: dict[str, Any] = {"-m": _mark_matcher(item), "-k": KeywordMatcher.from_item(item)}
+        return frozenset(f for f in some if not compiled[f].evaluate(matchers[f.option]))
+
+    known: dict[frozenset[str], frozenset[Filter]] = {}
     found = {}
     for key, item in items.items():
-        matchers: dict[str, Any] = {"-m": _mark_matcher(item), "-k": KeywordMatcher.from_item(item)}
-        failed = (f for f, test in compiled.items() if not test.evaluate(matchers[f.option]))
+        marks = frozenset(mark.name for mark in item.iter_markers())
+        if marks not in known:
+            known[marks] = failing(by_names, item)
+        own = failing(by_item, item)
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         values = tuple(f"{name}={_shown(value)}" for name, value in parameters.items())
-        found[key] = Probed(frozenset(failed), values, item.get_closest_marker("skip") is not None)
+        found[key] = Probed(known[marks] | own if own else known[marks], values, "skip" in marks)
     return found
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.project import STATE_FOLDER
-from nox_tiers.records.result import Result
+from nox_tiers.records.result import Result, Row, RunInfo
 from nox_tiers.results.folders import RESULT, read_folder
 
 _FOLDER = f"{STATE_FOLDER}/history"
@@ -29,3 +29,12 @@ def latest_first(root: Path) -> Iterator[Result]:
     for file in sorted((root / _FOLDER).glob("*.json"), reverse=True):
         with suppress(UserError):  # being written, or from a later release
             yield read_folder(file)
+
+
+def rows_that_ran(results: Iterable[Result]) -> Iterator[tuple[Row, RunInfo]]:
+    """Without those carried forward, and those of runs that tried other models."""
+    for result in results:
+        runs = {run.info.id: run.info for run in result.runs if not run.info.swaps}
+        for row in result.tests:
+            if row.attempts and not row.resumed and row.run in runs:
+                yield row, runs[row.run]

@@ -1,0 +1,142 @@
+"""Advice to include a suite in another, where starting its machine outweighs its tests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from math import inf
+from pathlib import PurePosixPath
+
+from nox_tiers.advice.advice import Advice
+from nox_tiers.advice.survey import Surveyed
+from nox_tiers.buildkite.steps import JobStep, steps_of
+from nox_tiers.planning.estimates import Estimates
+from nox_tiers.planning.selection import with_prerequisites
+from nox_tiers.planning.shards import weight_of
+from nox_tiers.records.job import JobKey
+from nox_tiers.records.project import Project
+from nox_tiers.records.units import show_duration
+
+_NAMING_KEYS = ("label", "key")  # of a step; all others may change how its tests run
+
+
+def advise_including(
+    project: Project, parts: Sequence[Surveyed], estimates: Callable[[str], Estimates]
+) -> Iterator[Advice]:
+    seconds = _job_seconds(parts, estimates)
+    steps = _Steps(
+        project,
+        {
+            step: sum(seconds[job.key] for job in step.members) / step.shards
+            for tier in dict.fromkeys(each.job.tier.name for each in parts)
+            for step in sorted(steps_of(project, tier, estimates), key=lambda step: step.name)
+            if all(job.key in seconds for job in step.members)
+        },
+    )
+    tiers = list(project.tiers)
+    loads = steps.loads
+    for guest in sorted(loads, key=lambda step: (tiers.index(step.job.tier.name), loads[step])):
+        suite, group = guest.job.suite.name, guest.job.hardware
+        if not group.startup or loads[guest] >= group.startup:
+            continue
+        if host := steps.best_host(guest):
+            steps.join(guest, host)
+            yield Advice(
+                "include",
+                group.startup * guest.shards / 60,
+                "machine",
+                f"In {guest.job.tier.name}, {suite} has {show_duration(loads[guest])} of tests on "
+                f"{group.name}, whose machines take {show_duration(group.startup)} to start. "
+                f"With it, {host.job.suite.name} would take {show_duration(loads[host])}.",
+                f'Add "{suite}" to the includes= of Suite("{host.job.suite.name}").',
+            )
+
+
+def _job_seconds(
+    parts: Sequence[Surveyed], estimates: Callable[[str], Estimates]
+) -> dict[JobKey, float]:
+    """On one of the job's own machines. A job whose times are guesses is left out."""
+    seconds: dict[JobKey, float] = {}
+    guessed = set()
+    for each in parts:
+        key, group = each.job.key, each.job.hardware
+        known, demands = estimates(group.name), each.routing.demands
+        tests = [admitted.test for admitted in each.routing.admitted]
+        work = sum(known.test(test.id) * weight_of(demands[test.id], group) for test in tests)
+        work += sum(map(known.setup, {test.file for test in tests}))
+        longest = max((known.test(test.id) for test in tests), default=0.0)
+        seconds[key] = seconds.get(key, 0.0) + max(longest, work / (group.devices or 1))
+        if tests and not known.are_measured([test.id for test in tests]):
+            guessed.add(key)
+    return {key: time for key, time in seconds.items() if key not in guessed}
+
+
+class _Steps:
+    """The steps of all tiers, as they would be with the advice given so far."""
+
+    def __init__(self, project: Project, loads: dict[JobStep, float]) -> None:
+        self.loads = loads  # the seconds of each shard
+        self._by_suite: dict[str, dict[tuple[str, str], JobStep]] = {}
+        self._neighbours: dict[tuple[str, str], list[JobStep]] = {}
+        for step in loads:
+            self._by_suite.setdefault(step.job.suite.name, {})[_place(step)] = step
+            self._neighbours.setdefault(_place(step), []).append(step)
+        self._guests: set[str] = set()
+        self._hosts: set[str] = set()
+        self._folders = cache(_folders)
+        self._needs = cache(lambda step: with_prerequisites(project, _suites(step)))
+
+    def best_host(self, guest: JobStep) -> JobStep | None:
+        """Of those that can take it: the closest in subject, and then the lightest."""
+        if guest.job.suite.name in self._guests or guest.job.suite.name in self._hosts:
+            return None
+        return max(
+            (host for host in self._neighbours[_place(guest)] if self._can_take(host, guest)),
+            key=lambda host: (len(self._folders(host) & self._folders(guest)), -self.loads[host]),
+            default=None,
+        )
+
+    def join(self, guest: JobStep, host: JobStep) -> None:
+        self._guests.add(guest.job.suite.name)
+        self._hosts.add(host.job.suite.name)
+        self.loads |= self._loads_with(host, guest)
+
+    def _can_take(self, host: JobStep, guest: JobStep) -> bool:
+        return (
+            host.job.suite.name not in self._guests
+            and self._needs(host).isdisjoint(_suites(guest))
+            and self._needs(guest).isdisjoint(_suites(host))
+            and _conditions(host) == _conditions(guest)
+            and all(
+                seconds <= (step.job.budget or step.job.tier.budget or inf)
+                for step, seconds in self._loads_with(host, guest).items()
+            )
+        )
+
+    def _loads_with(self, host: JobStep, guest: JobStep) -> Mapping[JobStep, float]:
+        """An include holds in every tier, and on every group, that the two suites share."""
+        guests = self._by_suite[guest.job.suite.name]
+        return {
+            step: self.loads[step] + self.loads[other] * other.shards / step.shards
+            for place, step in self._by_suite[host.job.suite.name].items()
+            if (other := guests.get(place))
+        }
+
+
+def _place(step: JobStep) -> tuple[str, str]:
+    return step.job.tier.name, step.job.hardware.name
+
+
+def _suites(step: JobStep) -> list[str]:
+    return [job.suite.name for job in (step.job, *step.members)]
+
+
+def _conditions(step: JobStep) -> object:
+    job = step.job
+    keys = {key: value for key, value in job.step.items() if key not in _NAMING_KEYS}
+    return job.optional, job.environment.name, keys
+
+
+def _folders(step: JobStep) -> set[PurePosixPath]:
+    paths = [*step.job.suite.sources, *(path for part in step.job.parts for path in part.paths)]
+    return {folder for path in map(PurePosixPath, paths) for folder in (path, *path.parents)}

@@ -1,0 +1,80 @@
+"""Advice to add or correct `memory=`, from the peaks that runs measured."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import ceil
+from typing import NamedTuple
+
+from nox_tiers.advice.advice import Advice
+from nox_tiers.records.manifest import Demand
+from nox_tiers.records.paths import file_of
+from nox_tiers.records.result import PASSING, Result
+from nox_tiers.records.units import GIB, count_of, show_size
+from nox_tiers.records.wording import listing
+from nox_tiers.results.history import rows_that_ran
+
+_HEADROOM, _CONTEXT = 1.2, 0.5 * GIB
+_WASTEFUL = 1.5  # times what is enough
+
+
+class _Measured(NamedTuple):
+    peak: int
+    seconds: float
+    device_memory: int
+    code: str
+
+
+def advise_memory(
+    results: Sequence[Result], demands: Mapping[tuple[str, str], Demand]
+) -> tuple[list[Advice], list[str]]:
+    """Also returns the GPU tests that were never measured.
+
+    `results` are the latest first. `demands` are today's, by test and group.
+    """
+    ran: dict[str, Demand] = {}
+    measured: dict[str, _Measured] = {}
+    for row, info in rows_that_ran(results):
+        demand = demands.get((row.id, row.hardware))
+        on_gpus = row.devices and row.devices[0] in info.devices[: info.gpus]
+        if demand is None or not on_gpus or row.outcome not in PASSING:
+            continue
+        ran.setdefault(row.id, demand)
+        if row.peak_memory:  # zero may be a test that came and went between two samples
+            memory = info.device_memory[info.devices.index(row.devices[0])]
+            latest = measured.setdefault(row.id, _Measured(0, row.seconds, memory, info.code))
+            if latest.code == info.code:
+                measured[row.id] = latest._replace(peak=max(latest.peak, row.peak_memory))
+    # Tests of one file keep one demand, so that they can still share a worker.
+    alike: dict[tuple[str, Demand], dict[str, _Measured]] = {}
+    for test, each in measured.items():
+        alike.setdefault((file_of(test), ran[test]), {})[test] = each
+    advice = [each for key, tests in alike.items() for each in _for_file(*key, tests)]
+    return advice, [test for test in ran if test not in measured]
+
+
+def _for_file(file: str, demand: Demand, tests: Mapping[str, _Measured]) -> Iterator[Advice]:
+    peak = max(each.peak for each in tests.values())
+    whole = max(each.device_memory for each in tests.values())
+    enough = ceil((peak * _HEADROOM + _CONTEXT) / GIB) * GIB
+    claim = demand.memory
+    too_little = claim is not None and claim < peak
+    too_much = enough <= (claim / _WASTEFUL if claim else whole / 2)
+    if not (too_little or too_much):
+        return
+    has = f"claims {show_size(claim)} a device" if claim else "takes whole devices"
+    risk = " Tests beside it may run out of memory." * too_little
+    arguments = [str(demand.devices)]
+    arguments += [f'memory="{enough // GIB}GiB"'] if enough < whole else []
+    arguments += [] if demand.cpu else ["cpu=False"]
+    freed = max(0.0, ((claim or whole) - enough) / whole)
+    names = (test.partition("::")[2] for test in tests)
+    yield Advice(
+        "memory",
+        sum(each.seconds for each in tests.values()) * demand.devices * freed / 60,
+        "device",
+        f"{file} {has}, and its measured peak is {show_size(peak)}.{risk}",
+        f"Mark {count_of(len(tests), 'test')} there with "
+        f"@pytest.mark.devices({', '.join(arguments)}): {listing(names, most=5)}",
+        tuple(tests),
+    )

@@ -1,0 +1,47 @@
+"""The findings about models: undeclared, too large for a tier, or gated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nox_tiers.advice.findings import Finding
+from nox_tiers.advice.model_ids import ModelIds
+from nox_tiers.advice.model_use import models_in
+from nox_tiers.advice.survey import Surveyed
+from nox_tiers.records.model import ModelSpec
+from nox_tiers.records.project import Project, TierSpec
+from nox_tiers.records.units import show_size
+from nox_tiers.records.wording import listing
+
+
+def audit_models(project: Project, parts: Sequence[Surveyed]) -> Iterator[Finding]:
+    written = ModelIds(project.root, project.models)
+    users: dict[str, dict[str, dict[str, None]]] = {}  # by model, then by tier
+    for each in (each for each in parts if each.routing.admitted):
+        suite = each.job.suite
+        uses = [(use.model, use.test) for use in models_in(each, written)]
+        for name, user in (*uses, *((name, f"the suite {suite.name}") for name in suite.models)):
+            users.setdefault(name, {}).setdefault(each.job.tier.name, {})[user] = None
+    for name, by_tier in users.items():
+        if model := project.models.get(name):
+            for tier, tests in by_tier.items():
+                yield from _out_of_place(model, project.tiers[tier], listing(tests, most=2))
+        else:
+            every = dict.fromkeys(test for tests in by_tier.values() for test in tests)
+            problem = f"it is not declared, and is used by {listing(every, most=2)}"
+            remedy = f'add Model("{name}"); if it is hard-coded, list it in the suite\'s models='
+            yield Finding("model", name, problem, remedy)
+
+
+def _out_of_place(model: ModelSpec, tier: TierSpec, users: str) -> Iterator[Finding]:
+    if model.size and tier.max_model_size and model.size > tier.max_model_size:
+        problem = (
+            f"its {show_size(model.size)} is over the max_model_size of {tier.name}, "
+            f"{show_size(tier.max_model_size)}; used by {users}"
+        )
+        remedy = "use a smaller model, or move the tests to a later tier"
+        yield Finding("model", model.id, problem, remedy)
+    elif model.gated and tier.on != "schedule":
+        problem = f"it is gated, so {tier.name} needs a token; used by {users}"
+        remedy = "use an ungated model, or move the tests to a scheduled tier"
+        yield Finding("model", model.id, problem, remedy)

@@ -1,0 +1,30 @@
+"""The machine that a hardware group declares, for reckoning with one that is not here."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nox_tiers.planning import fit
+from nox_tiers.records.machine import Device, Machine
+from nox_tiers.records.project import AS_FOUND, HardwareSpec
+from nox_tiers.records.vendors import vendor_of
+
+_ANY_MEMORY = 1 << 50
+_ANY_CORES = 1024
+
+
+def pool_of(group: HardwareSpec, machine: Machine) -> tuple[Device, ...]:
+    """The devices of one of the group's own machines."""
+    if group is AS_FOUND:
+        return fit.matching(group, machine)
+    if not group.accelerator:
+        return (machine.cores[0],) * (group.devices or _ANY_CORES)
+    name, memory = group.accelerator, group.memory or _ANY_MEMORY
+    labels = map(str, range(group.devices or 1))
+    return tuple(Device(label, label, name, vendor_of(name), memory) for label in labels)
+
+
+def machine_of(group: HardwareSpec, here: Machine) -> Machine:
+    """It has this machine's cores, since a group declares none."""
+    gpus = pool_of(group, here) if group.accelerator else ()
+    return replace(here, gpus=gpus, declared=True, notes=())

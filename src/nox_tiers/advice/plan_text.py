@@ -1,0 +1,67 @@
+"""The facts that `plan --json` prints, for a person to read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from nox_tiers.records.units import count_of, show_duration, show_size
+from nox_tiers.reports.junit import headline
+from nox_tiers.reports.text import one_line, table
+
+_MOST_SLOTS = 60
+_MOST_REASONS = 10
+
+_Facts = Mapping[str, Any]
+
+
+def plan_lines(facts: _Facts, prefix: str) -> Iterator[str]:
+    yield from _schedule(facts["schedule"])
+    parts = Counter((job["tier"], job["suite"], job["hardware"]) for job in facts["jobs"])
+    for job in facts["jobs"]:
+        several = parts[job["tier"], job["suite"], job["hardware"]] > 1
+        yield from map(one_line, _job(job, f", part {job['part']}" * several))
+    yield from (f"held: {one_line(line)}" for line in facts["held"])
+    yield "" if facts["jobs"] else "No suite is affected."
+    for tier in facts["tiers"]:
+        budget, seconds = tier["budget_seconds"], tier["seconds"]
+        line = f"{tier['name']}: about {show_duration(seconds)} on {facts['machine']}"
+        if budget:
+            line += f", {seconds / budget:.0%} of its budget of {show_duration(budget)}"
+            line += f"; OVER BUDGET, see `nox -s {prefix}advise`" * (seconds > budget)
+        yield one_line(line)
+    if guessed := facts["guessed_tests"]:
+        yield f"Times are guesses for {count_of(guessed, 'test')} that no run has timed yet."
+
+
+def _schedule(slots: Sequence[_Facts]) -> Iterator[str]:
+    rows = [["start", "end", "devices", "suite", "tests", "file", ""]]
+    for slot in slots[:_MOST_SLOTS]:
+        devices = ",".join(slot["devices"]) or "none"
+        devices += f" ({show_size(slot['memory'])})" if slot["memory"] else ""
+        times = [show_duration(slot["start"]), show_duration(slot["end"])]
+        what = [slot["suite"], str(slot["tests"]), slot["file"]]
+        rows.append([*times, devices, *what, "guess" * slot["guess"]])
+    if slots:
+        more = len(slots) - _MOST_SLOTS
+        yield table(rows, right=(0, 1, 4)) + f"\nand {more:,} more; see --json" * (more > 0) + "\n"
+
+
+def _job(job: _Facts, part: str) -> Iterator[str]:
+    line = (
+        f"{job['suite']} on {job['hardware']}{part}: {len(job['tests']):,} of "
+        f"{count_of(job['collected'], 'test')}, {show_duration(job['work_seconds'])} of work"
+    )
+    if budget := job["budget_seconds"]:
+        line += f"; about {show_duration(job['busy_seconds'])} of its {show_duration(budget)}"
+        line += ", OVER BUDGET" * (job["busy_seconds"] > budget)
+    yield line
+    for reasons in (
+        [f"{count:,} removed by {why}" for why, count in job["removed"].items()],
+        [f"{count:,} {why}" for why, count in job["cannot_run"].items()],
+        [f"error: {test}: {headline(why)}" for test, why in job["errors"].items()],
+    ):
+        yield from (f"- {reason}" for reason in reasons[:_MOST_REASONS])
+        if len(reasons) > _MOST_REASONS:
+            yield f"- and {len(reasons) - _MOST_REASONS:,} more; see --json"

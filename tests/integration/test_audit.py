@@ -1,0 +1,113 @@
+"""`audit` finds what never runs."""
+
+from support.advising import facts
+
+
+def named(findings):
+    return {(each["kind"], each["subject"]) for each in findings}
+
+
+def test_every_kind_of_finding_and_the_allowlist(project):
+    project.declare(
+        """
+        l2 = Tier("l2", marks="core", on="pull_request", max_model_size="1GB")
+        nightly = Tier("nightly", marks="slow", on="schedule", args=["--deselect", "tests/test_a.py::test_dropped"])
+        h100 = Hardware("h100", accelerator="H100", devices=2, memory="80GiB")
+        cpu = Hardware("cpu")
+        main = Suite("main", paths=["tests"], hardware=["h100"], sources=["lib/a.py", "lib/gone"])
+        light = Suite("light", paths=["light"], hardware=["cpu"])
+        models = [Model("org/large", size="9GB"), Model("org/gated", gated=True), Model("org/night", size="9GB")]
+        old = Quarantine("tests/test_a.py::test_fine", reason="flaky", until="2020-01-01")
+        allowed = [Allow("unselected", "manual/", reason="run by hand"), Allow("model", "org/none", reason="old")]
+        """  # noqa: E501
+    )
+    for name in ("lib/a.py", "lib/b.py"):
+        project.write(name, "")
+    project.write(
+        "tests/test_a.py",
+        """
+        import pytest
+        from lib import a, b
+        from pytest import mark
+        NIGHT = "org/night"
+        @mark.core
+        @mark.devices(1)
+        def test_fine(): dict(model="org/large"), dict(model="org/gated"), dict(model="org/new")
+        def test_unmarked(): pass
+        @mark.slow
+        def test_dropped(): pass
+        @mark.core
+        @mark.devices(4)
+        def test_wide(): pass
+        @mark.slow
+        @mark.devices(2)
+        def test_pair(): dict(model=NIGHT)
+        @mark.core
+        @mark.model("org/unknown")
+        def test_unknown(model): pass
+        """,
+    )
+    skip = "import pytest\npytest.skip({!r}, allow_module_level=True)\ndef test_a(): pass"
+    project.write("tests/test_skips.py", skip.format("its output is obsolete"))
+    project.write("tests/test_absent.py", skip.format("needs CUDA"))
+    project.write("tests/test_raises.py", "raise RuntimeError('no')")
+    project.write("tests/test_ignored.py", "def test_a(): pass")
+    project.write("tests/conftest.py", "collect_ignore = ['test_ignored.py']")
+    project.write(
+        "light/test_light.py",
+        "import pytest\n@pytest.mark.core\n@pytest.mark.devices(1, cpu=False)\ndef test_a(): pass",
+    )
+    for name in ("other/test_orphan.py", "manual/test_hand.py"):
+        project.write(name, "def test_a(): pass")
+    found = facts(project, "audit", status=1)
+    assert named(found["findings"]) == {
+        ("unselected", "other/test_orphan.py"),
+        ("unselected", "tests/test_ignored.py"),
+        ("unselected", "tests/test_a.py::test_unmarked"),
+        ("unselected", "tests/test_a.py::test_dropped"),
+        ("fits_nothing", "tests/test_a.py::test_wide"),
+        ("fits_nothing", "light/test_light.py::test_a"),
+        ("always_skipped", "tests/test_skips.py"),
+        ("broken", "tests/test_raises.py"),
+        ("optional_only", "2xH100"),
+        ("model", "org/large"),
+        ("model", "org/gated"),
+        ("model", "org/new"),
+        ("model", "tests/test_a.py::test_unknown"),
+        ("sources", "lib/gone"),
+        ("sources", "lib/b.py"),
+        ("quarantine", "tests/test_a.py::test_fine"),
+    }
+    assert [(each["subject"], each["allowed"]) for each in found["allowed"]] == [
+        ("manual/test_hand.py", "run by hand")
+    ]
+    assert named(found["unused_allows"]) == {("model", "org/none")}
+
+
+def test_quick_imports_no_test_and_the_entry_it_suggests_works(project):
+    project.declare('l2 = Tier("l2")\nmain = Suite("main", paths=["tests"])')
+    for name in ("tests/conftest.py", "tests/test_a.py", "other/test_orphan.py"):
+        project.write(name, "open('imported', 'w')\ndef test_a(): pass")
+    audit = project.tool("audit", "--quick")
+    assert audit.returncode == 1
+    assert "unselected: other/test_orphan.py" in audit.stdout
+    entry = audit.stdout.partition("add to sessions/: ")[2].splitlines()[0]
+    project.write("sessions/allowed.py", f"from nox_tiers import Allow\n{entry}")
+    audit = project.tool("audit", "--quick")
+    assert (audit.returncode, audit.stdout) == (0, "0 findings, and 1 allowed\n")
+    assert not (project.root / "imported").exists()
+
+
+def test_addopts_and_a_conftest_that_reads_the_tier_select_as_in_a_run(project):
+    project.declare('l2 = Tier("l2")\nl3 = Tier("l3", marks="slow")')
+    project.write("pytest.ini", '[pytest]\naddopts = -m "not slow and not manual"')
+    project.write(
+        "tests/conftest.py",
+        "import os\ncollect_ignore = ['test_b.py'] * (os.environ['NOX_TIERS_TIER'] == 'l2')",
+    )
+    slow = "import pytest\n@pytest.mark.slow\ndef test_slow(): pass\n"
+    project.write("tests/test_a.py", slow + "@pytest.mark.manual\ndef test_manual(): pass")
+    project.write("tests/test_b.py", slow)
+    [finding] = facts(project, "audit", status=1)["findings"]
+    assert finding["subject"] == "tests/test_a.py::test_manual"
+    assert '-m "not slow and not manual" in addopts' in finding["problem"]

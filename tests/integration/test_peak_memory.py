@@ -1,0 +1,55 @@
+"""Every run records the peak of a test that has a real device to itself."""
+
+import json
+import re
+from pathlib import Path
+
+from support.advising import edit, facts
+
+GIB = 1 << 30
+
+
+def test_a_measured_peak_becomes_a_mark_and_a_shared_device_is_not_measured(project):
+    nvml = project.scratch / "nvml.json"
+    nvml.write_text(json.dumps({"gpus": [{}]}))
+    del project.env["NOX_TIERS_DEVICES"]
+    project.env["FAKE_NVML"] = str(nvml)
+    project.env["PYTHONPATH"] = str(Path(__file__).parents[1] / "support" / "fake_nvml")
+    project.write(
+        "tests/test_a.py",
+        """
+        import json, os, time
+        from pathlib import Path
+        import pytest
+        @pytest.mark.devices(1)
+        def test_holds():
+            Path(os.environ["FAKE_NVML"]).write_text(json.dumps({"gpus": [{"used": 5 << 30}]}))
+            time.sleep(0.2)
+        """,
+    )
+    assert project.run().row("test_holds")["peak_memory"] == 5 * GIB
+    nvml.write_text(json.dumps({"gpus": [{}]}))
+    [advice] = facts(project, "advise")["advice"]
+    assert "measured peak is 5GiB" in advice["finding"]
+    mark = re.search(r"@pytest.*\)", advice["edit"])[0]
+    assert mark == '@pytest.mark.devices(1, memory="7GiB")'
+    edit(project, "tests/test_a.py", "@pytest.mark.devices(1)", mark)
+
+    project.write(
+        "tests/meeting.py",
+        """
+        import time
+        from pathlib import Path
+        def meet(me, other):
+            Path(me).touch()
+            while not Path(other).exists(): time.sleep(0.02)
+        """,
+    )
+    for me, other in ("bc", "cb"):
+        head = f"import pytest\nfrom meeting import meet\n{mark}\n"
+        project.write(f"tests/test_{me}.py", head + f"def test_{me}(): meet({me!r}, {other!r})")
+    shared = project.run("l2", "tests/test_b.py", "tests/test_c.py")
+    assert [row["peak_memory"] for row in shared.rows] == [None, None]
+    advised = facts(project, "advise")
+    assert advised["advice"] == []
+    assert "Memory is not measured for 2 tests" in advised["notes"][0]

@@ -1,0 +1,76 @@
+"""What test files say, read without importing them."""
+
+import textwrap
+
+import pytest
+
+from nox_tiers.advice.code_reading import imported_files
+from nox_tiers.advice.model_ids import ModelIds
+
+
+def users(root, code, names):
+    (root / "test_a.py").write_text(textwrap.dedent(code))
+    cases = {f"test_a.py::{name}": name for name in names}
+    found = ModelIds(root, ["org/big", "org/big-chat"]).of_tests(cases)
+    return {(test.partition("::")[2], each.model, each.hard_coded) for test, each in found}
+
+
+@pytest.mark.parametrize(
+    ("code", "model"),
+    [
+        ("def test_a(): run('org/big')", "org/big"),
+        ("def test_a(): LLM('org/new')", "org/new"),
+        ("NAME = 'org/new'\ndef test_a(): Auto.from_pretrained(NAME)", "org/new"),
+        ("def load(): return LLM('org/new')\ndef test_a(): load()", "org/new"),
+        ("def llm(): return LLM('org/new')\ndef test_a(llm): pass", "org/new"),
+        ("def f(): LLM('org/new')\n@mark.usefixtures('f')\ndef test_a(): pass", "org/new"),
+        ("if x:\n  MODEL = 'org/new'\ndef test_a(): run(MODEL)", "org/new"),
+        ("N = 'org/big'\n@pytest.mark.model(N)\ndef test_a(model): pass", None),
+        ("def test_a(model): assert model.id == 'org/big'", None),
+        ("def test_a(): download('a/b.json', kind='application/json')", None),
+        ("def test_a(): run('some/folder')", None),
+        ("N = 'org/big'\ndef test_a(model): assert model.id == N", None),
+        ("def test_a(): assert LLM('org/new').ask() == 1", "org/new"),
+        ("def test_a(: broken", None),
+    ],
+)
+def test_an_id_concerns_only_the_tests_that_lead_to_it(tmp_path, code, model):
+    found = users(tmp_path, code + "\ndef test_b(): pass", ["test_a", "test_b"])
+    assert found == ({("test_a", model, True)} if model else set())
+
+
+def test_parameters_classes_and_conftests(tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        "def server(models): return models.get('org/big')\ndef unused(): LLM('org/other')"
+    )
+    code = """
+        MODELS = ["org/big", "org/big-chat"]
+        @pytest.mark.parametrize("name", MODELS)
+        def test_p(name): pass
+        def test_s(server): pass
+        class TestBase:
+            def test_m(self): LLM("org/new")
+        class TestChild(TestBase): pass
+    """
+    names = ["test_p[org/big]", "test_p[org/big-chat]", "test_s", "TestChild::test_m"]
+    assert users(tmp_path, code, names) == {
+        ("test_p[org/big]", "org/big", True),
+        ("test_p[org/big-chat]", "org/big-chat", True),
+        ("test_s", "org/big", False),
+        ("TestChild::test_m", "org/new", True),
+    }
+
+
+def test_an_id_that_no_test_leads_to_concerns_them_all(tmp_path):
+    found = users(tmp_path, "MODEL = 'org/new'\ndef test_a(): pass", ["test_a"])
+    assert found == {("test_a", "org/new", True)}
+
+
+def test_only_the_projects_own_imports_count(tmp_path):
+    own = ["src/pkg/a.py", "src/pkg/__init__.py", "tests/helper.py"]
+    for name in own:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    code = "import os\nfrom pkg import a, thing\nfrom . import helper"
+    (tmp_path / "tests/test_a.py").write_text(code)
+    assert list(imported_files(tmp_path, "tests/test_a.py", ["src"])) == own
