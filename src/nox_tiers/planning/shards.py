@@ -67,6 +67,8 @@ def split_by_time(
     mean = sum(cost for cost, _ in whole) / total
     # The mean leaves out the fixtures that a split repeats, so dear ones need room beyond it.
     for largest, repeats in ((mean, 0), (mean, 1), (mean / 2, 0), (mean / 4, 0)):
+        if 0.98 * max(best)[0] <= mean:  # no split can gain enough
+            break
         pieces = [each for file in files for each in _pieces(file, largest + repeats * file.setup)]
         dealt = _deal(pieces, total)
         if max(dealt)[0] < 0.98 * max(best)[0]:
