@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from math import ceil
 
 from nox_tiers.planning.estimates import Estimates
 from nox_tiers.planning.shards import Weighted, split_by_time, weight_of
@@ -32,10 +33,11 @@ def fewest_shards(jobs: Sequence[Job], budget: float | None, estimates: Estimate
         slowest = max(cost for cost, _ in split_by_time(tests, jobs[0].suite, estimates, count))
         return fixed + max(slowest / devices, longest)
 
-    least = max(1, min(_MOST, int(work / max(budget - fixed, longest, 1e-9))))
-    if seconds(least) <= budget:
-        return least
+    least = max(1, min(_MOST, ceil(work / max(budget - fixed, longest, 1e-9) - 1e-9)))
     most = min(_MOST, max(least, len(tests)))
+    for count in range(least, min(least + 2, most) + 1):  # as a rule, one of these
+        if seconds(count) <= budget:
+            return count
     goal = budget if seconds(most) <= budget else 1.05 * seconds(most)
     first = least if goal == budget else 1
     return next(count for count in range(first, most + 1) if seconds(count) <= goal)
