@@ -160,10 +160,6 @@ class Child:
                 texts.append(_tail(file.fileno(), start))
         return "\n".join(tidy(text) for text in texts if text)
 
-    def let_go(self) -> None:
-        """For a child that lingers: its keeper now ends what it left running."""
-        self._keeper.send(End("kill"))
-
     def close_captures(self) -> None:
         while self._captures:
             os.close(self._captures.pop())

@@ -8,20 +8,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from nox_tiers.devices.ledger import Held
 from nox_tiers.planning import batches, fit
-from nox_tiers.planning.model_choice import ModelLimits, choose_model
 from nox_tiers.planning.routing import Admitted, Claim
 from nox_tiers.planning.state import Chunk, Lane, Seat
 from nox_tiers.processes.launcher import Child, Template
 from nox_tiers.processes.orders import End
-from nox_tiers.records.errors import MachineFault, UserError
+from nox_tiers.records.errors import MachineFault
 from nox_tiers.records.job import Part, Placement
 from nox_tiers.records.machine import Device
-from nox_tiers.records.messages import Fetched, ModelReply, Summary, Task
-from nox_tiers.records.model import LocalModel, ModelRequest
+from nox_tiers.records.messages import Summary, Task
 from nox_tiers.records.result import FAILING, Fault, Outcome, Row
 from nox_tiers.records.units import count_of, show_size
 from nox_tiers.runner import variables
@@ -29,6 +26,7 @@ from nox_tiers.runner.collector import pytest_run
 from nox_tiers.runner.command import CommandRun
 from nox_tiers.runner.context import Context
 from nox_tiers.runner.environments import Python
+from nox_tiers.runner.model_supply import ModelSupply
 from nox_tiers.runner.occupant import Occupant
 from nox_tiers.runner.tally import Tally
 from nox_tiers.runner.worker import PytestWorker
@@ -37,8 +35,10 @@ _FILES_THAT_CANNOT_START = 3  # in a row, before the whole part is given up
 
 
 class Dispatch:
+    # Known once its environment is ready.
     python: Python
     env: dict[str, str]  # the template's, and a command's
+    models: ModelSupply
 
     def __init__(self, context: Context, placement: Placement, part: Part) -> None:
         self.context, self.placement, self.job, self.part = context, placement, placement.job, part
@@ -53,9 +53,6 @@ class Dispatch:
         self._lanes: dict[Claim, Lane] = {}
         self._one_claim: Claim | None = None
         self._workers: set[Occupant] = set()
-        self._models: dict[str, LocalModel] = {}
-        self._answers: dict[ModelRequest, str] = {}
-        self._hub_faults: set[str] = set()
         self._alone: set[str] = set()  # files that ran out of memory beside others
         self._false_starts: Counter[str] = Counter()
         self._lost_files = 0
@@ -65,67 +62,26 @@ class Dispatch:
         """Returns once each has a row, or the part is stopped, and no worker is left."""
         if self.context.request.serial and tests:
             self._one_claim = batches.one_claim_for([test.claim for test in tests])
-        command = self.part.command
-        ahead = (*self.job.suite.models, *(command.models if command else ()))
         by_models: dict[frozenset[str], list[Admitted]] = {}
         for group in [tests] if self._one_claim else batches.gather(tests).values():
-            needed = frozenset(ahead).union(*(self._swapped(test.models) for test in group))
+            needed = frozenset().union(*map(self.models.needed_by, group))
             by_models.setdefault(needed, []).extend(group)
         self._submit(by_models.pop(frozenset(), []))
         for models, waiting in by_models.items():
-            self.context.processes.task(self._submit_with(models, ahead, waiting))
+            self.context.processes.task(self._submit_with(models, waiting))
         self._check_idle()
         await self._idle.wait()
 
-    async def _submit_with(
-        self, models: Iterable[str], ahead: Sequence[str], tests: list[Admitted]
-    ) -> None:
-        names = sorted(models)
-        fetched = await asyncio.gather(*map(self._fetch, names))
-        failed = {name: each for name, each in zip(names, fetched, strict=True) if not each.path}
+    async def _submit_with(self, models: Iterable[str], tests: Sequence[Admitted]) -> None:
+        failed = await self.models.fetch(models)
         if self.stopped:
             return
-        for test in tests if failed else ():
-            if lacking := next(
-                (failed[n] for n in (*self._swapped(test.models), *ahead) if n in failed), None
-            ):
-                self.tally.settle(
-                    test.test.id, "not_run" if lacking.retry else "error", lacking.problem
-                )
+        for test in tests:
+            if lacking := next(filter(None, map(failed.get, self.models.needed_by(test))), None):
+                outcome: Outcome = "not_run" if lacking.retry else "error"
+                self.tally.settle(test.test.id, outcome, lacking.problem)
         self._submit([test for test in tests if test.test.id in self.tally.open])
         self._check_idle()
-
-    async def _fetch(self, name: str) -> Fetched:
-        fetched = await self.context.downloads.get(name, self.python, self.env)
-        if fetched.path:
-            self._models[name] = LocalModel(
-                name, fetched.path, self.context.project.models[name].max_len
-            )
-        elif fetched.retry and not self.stopped:
-            self._hub_faults.add(fetched.problem.partition("\n")[0])
-            self.context.recorder.fault(Fault(fetched.problem, retry=True))
-        return fetched
-
-    async def model_for(self, request: ModelRequest, devices: int) -> ModelReply:
-        try:
-            model = choose_model(
-                request, self.context.project.models, ModelLimits.of(self.job, devices)
-            )
-        except UserError as error:
-            return ModelReply(None, str(error))
-        self._answers[request] = model.id
-        [name] = self._swapped([model.id])
-        fetched = await self._fetch(name)
-        return ModelReply(self._models.get(name), fetched.problem)
-
-    def _swapped(self, models: Iterable[str]) -> tuple[str, ...]:
-        return tuple(self.context.request.swaps.get(name, name) for name in models)
-
-    def models_of(self, test: Admitted, asked_for: Iterable[ModelRequest]) -> dict[str, Any]:
-        """A row's fields: what its marks and its file's fixtures got."""
-        chosen = [*test.models, *(self._answers[r] for r in asked_for if r in self._answers)]
-        models = self._swapped(chosen)
-        return {"models": tuple(dict.fromkeys(models)), "swapped": list(models) != chosen}
 
     def _submit(self, tests: Sequence[Admitted], *, first: bool = False) -> None:
         if tests and not self.stopped:
@@ -181,7 +137,7 @@ class Dispatch:
         return Task(
             test.test.id,
             test.test.file,
-            tuple(self._models[name] for name in self._swapped(test.models)),
+            self.models.of_marks(test),
             must_not_skip=sees_fewer and not test.test.skipped,
             reruns_left=max(0, test.test.reruns.times - made) if made else None,
             env=tuple(variables.of_claim(test.claim, devices).items()) if self._one_claim else (),
@@ -191,7 +147,7 @@ class Dispatch:
         """Otherwise the row is recorded."""
         self._lost_files = 0
         if row.outcome in FAILING:
-            if any(problem in row.message for problem in self._hub_faults):
+            if self.models.explains(row.message):
                 row = replace(row, outcome="not_run")
             elif not self.stopped and self._tries_again(test, row, trouble):
                 self.tally.try_again(row)

@@ -108,6 +108,7 @@ class Occupant:
     ) -> Row:
         fields.setdefault("attempts", 1)
         fields.setdefault("seconds", round(self.context.recorder.now() - start, 4))
+        used = self.part.models.used_by(test, fields.pop("asked_for", ()))
         tier, suite, hardware, part = self.tally.key
         return Row(
             test.test.id,
@@ -120,7 +121,8 @@ class Occupant:
             message=message,
             start=start,
             worker=self.name,
-            **self.part.models_of(test, fields.pop("asked_for", ())),
+            models=used.models,
+            swapped=used.swapped,
             peak_memory=self.context.host.take_peak(self.seat),
             memory=test.claim.memory if test.claim.shared else 0,
             run=self.context.host.run_id,

@@ -19,6 +19,7 @@ from nox_tiers.records.messages import Done, Finish, Summary
 from nox_tiers.runner.collector import Collector, command_manifest, deadline_in
 from nox_tiers.runner.context import Context
 from nox_tiers.runner.dispatch import Dispatch
+from nox_tiers.runner.model_supply import ModelSupply
 from nox_tiers.runner.processes import EXIT_SECONDS
 
 _REPORTING_SECONDS = 600.0  # for a controller's plugins to write their reports
@@ -56,6 +57,7 @@ class PartRun(Dispatch):
         context, job, part = self.context, self.job, self.part
         self.python = await context.python_for(job)
         self.env = self.python.variables(part.env)
+        self.models = ModelSupply(context, job, part, self.python, self.env)
         if part.command:
             return command_manifest(job, part)
         if not (cwd := context.project.root / part.cwd).is_dir():

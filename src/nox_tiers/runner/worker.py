@@ -252,7 +252,7 @@ class PytestWorker(Occupant):
         child.post(m.Proceed())  # so that the wait for a message takes the new deadline
         test = self._current() if self._phase == "testing" else None
         self.doing("fetch", request.id or "a model")
-        child.send(await self.part.model_for(request, len(self.devices)))
+        child.send(await self.part.models.answer(request, len(self.devices)))
         if not child.exited:
             self.doing("run", test.test.file if test else "")
             self._deadline = deadline_in(left)
