@@ -41,14 +41,14 @@ class PytestSettings:
     def of(cls, root: Path) -> PytestSettings:
         for name, section in _SECTIONS.items():
             if (root / name).is_file():
-                found = _read(root / name, section)
+                found = read_section(root / name, section)
                 if found is not None or "pytest" in name:
                     return cls(found or {}, name)
         return cls({})
 
     def words(self, name: str, default: str = "") -> list[str]:
         value = self.values.get(name, default)
-        return value.split() if isinstance(value, str) else [str(each) for each in value]
+        return value.split() if isinstance(value, str) else [str(each) for each in value or ()]
 
     @property
     def addopts(self) -> list[str]:
@@ -79,16 +79,16 @@ class PytestSettings:
         )
 
 
-def _read(file: Path, section: str) -> Mapping[str, Any] | None:
+def read_section(file: Path, section: str) -> Mapping[str, Any] | None:
     try:
         text = file.read_text(encoding="utf-8-sig")
         if file.suffix != ".toml":
-            parser = configparser.ConfigParser(interpolation=None, strict=False)
-            parser.read_string(text)
+            parser = configparser.RawConfigParser(strict=False, allow_no_value=True)
+            parser.read_string(text, file.name)
             return dict(parser[section]) if parser.has_section(section) else None
         table: Any = tomllib.loads(text)
     except (ValueError, configparser.Error) as error:
-        raise UserError(f"{file}: {error}; pytest cannot read it either, so correct it") from None
+        raise UserError(f"{file.name} cannot be read: {error}; correct it first") from None
     for key in section.split("."):
         table = table.get(key) if isinstance(table, dict) else None
     return table.get("ini_options", table) if isinstance(table, dict) else None
