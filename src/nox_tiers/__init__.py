@@ -5,19 +5,22 @@ PYTEST_DONT_REWRITE: this package is loaded before pytest starts, and holds no t
 
 from __future__ import annotations
 
-from nox_tiers.declare.types import (
-    Allow,
-    Command,
-    Environment,
-    Hardware,
-    Model,
-    Pytest,
-    Quarantine,
-    Step,
-    Suite,
-    Target,
-    Tier,
-)
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nox_tiers.declare.types import (
+        Allow,
+        Command,
+        Environment,
+        Hardware,
+        Model,
+        Pytest,
+        Quarantine,
+        Step,
+        Suite,
+        Target,
+        Tier,
+    )
 
 __all__ = [
     "Allow",
@@ -43,3 +46,17 @@ def register(*, prefix: str = "") -> None:
     from nox_tiers.sessions.registry import register_sessions
 
     register_sessions(prefix)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Every pytest imports this package, for its plugin, and has no use for declarations."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from nox_tiers.declare import types
+
+        return getattr(types, name)
+
+    def __dir__() -> list[str]:
+        return __all__

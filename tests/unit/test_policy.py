@@ -228,3 +228,11 @@ def test_a_file_that_overruns_its_estimate_is_shared_out():
     [split] = decide(state)
     assert isinstance(split, Split)
     assert 9 <= split.at <= 11
+
+
+@pytest.mark.parametrize(("other_seconds", "workers"), [(11, 2), (100, 3)])
+def test_a_warm_worker_is_replaced_only_for_much_longer_work(other_seconds, workers):
+    ours, theirs = (lane(pool=1, start_seconds=5) for _ in range(2))
+    state = state_of(chunk(ours, 10), chunk(theirs, other_seconds), chunk(ours, 10), devices=1)
+    simulate(state)
+    assert state.seats_made == workers

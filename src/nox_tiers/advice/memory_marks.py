@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from nox_tiers.advice.advice import Advice
 from nox_tiers.records.manifest import Demand
+from nox_tiers.records.outcomes import PASSING
 from nox_tiers.records.paths import file_of
-from nox_tiers.records.result import PASSING, Result
+from nox_tiers.records.result import Result
 from nox_tiers.records.units import GIB, count_of, show_size
 from nox_tiers.records.wording import listing
 from nox_tiers.results.history import rows_that_ran

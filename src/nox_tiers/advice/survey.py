@@ -20,8 +20,9 @@ from nox_tiers.planning.routing import Routing, route
 from nox_tiers.records.job import Job, Part, Placement, Request
 from nox_tiers.records.machine import Device, Machine
 from nox_tiers.records.manifest import Manifest, Verdict
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.project import AS_FOUND, Project
-from nox_tiers.records.result import FAILING, PartKey
+from nox_tiers.records.result import PartKey
 from nox_tiers.reports.progress import Silent
 from nox_tiers.runner.collector import command_manifest
 from nox_tiers.runner.execution import execute

@@ -16,9 +16,9 @@ from nox_tiers.advice.whereabouts import gather
 from nox_tiers.planning import fit
 from nox_tiers.records.job import Job
 from nox_tiers.records.machine import Machine
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.paths import file_of
 from nox_tiers.records.project import AS_FOUND, Project
-from nox_tiers.records.result import FAILING
 from nox_tiers.records.units import count_of
 from nox_tiers.records.wording import listing
 from nox_tiers.reports.junit import headline

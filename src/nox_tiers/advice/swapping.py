@@ -9,8 +9,9 @@ from pathlib import Path
 
 from nox_tiers.advice.model_ids import ModelIds
 from nox_tiers.records.model import ModelSpec
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.project import CommandSpec, Project
-from nox_tiers.records.result import FAILING, Fault, Note, Result, Row, Swap
+from nox_tiers.records.result import Fault, Note, Result, Row, Swap
 from nox_tiers.records.units import count_of
 from nox_tiers.records.wording import listing
 from nox_tiers.results import history

@@ -7,7 +7,8 @@ from datetime import date, timedelta
 from statistics import median
 
 from nox_tiers.advice.advice import Advice
-from nox_tiers.records.result import FAILING, PASSING, Result, Row, RunInfo
+from nox_tiers.records.outcomes import FAILING, PASSING
+from nox_tiers.records.result import Result, Row, RunInfo
 from nox_tiers.records.units import count_of, show_duration
 from nox_tiers.results.history import rows_that_ran
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Iterator, Sequence
 
-from nox_tiers.records.result import FAILING, Result, Row
+from nox_tiers.records.outcomes import FAILING
+from nox_tiers.records.result import Result, Row
 from nox_tiers.records.wording import shorten
 from nox_tiers.reports import summary
 from nox_tiers.reports.junit import headline

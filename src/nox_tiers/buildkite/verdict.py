@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from nox_tiers.buildkite.steps import JobStep
-from nox_tiers.records.result import FAILING, Fault, Result, Run, TierTime
+from nox_tiers.records.outcomes import FAILING
+from nox_tiers.records.result import Fault, Result, Run, TierTime
 from nox_tiers.results.folders import latest_attempts, merge
 
 

@@ -24,8 +24,9 @@ from nox_tiers.planning.jobs import jobs_of
 from nox_tiers.planning.quarantines import quarantined
 from nox_tiers.records.job import Request
 from nox_tiers.records.manifest import Demand
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.project import Project
-from nox_tiers.records.result import FAILING, Result
+from nox_tiers.records.result import Result
 from nox_tiers.records.timings import Timings
 from nox_tiers.records.units import count_of
 from nox_tiers.records.wording import listing

@@ -25,7 +25,7 @@ from nox_tiers.planning import fit
 from nox_tiers.planning.forecast import Forecast, Slot
 from nox_tiers.records.job import JobKey, Request
 from nox_tiers.records.machine import Machine
-from nox_tiers.records.result import FAILING
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.reports.junit import headline
 from nox_tiers.reports.text import one_line, show, table
 from nox_tiers.results.storage import to_json

@@ -19,8 +19,9 @@ from nox_tiers.commands.publishing import print_summary, write_reports
 from nox_tiers.planning.jobs import split_filters
 from nox_tiers.records.errors import MachineFault
 from nox_tiers.records.job import Request
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.paths import covers, file_of
-from nox_tiers.records.result import FAILING, Fault, Result
+from nox_tiers.records.result import Fault, Result
 from nox_tiers.records.units import count_of, show_duration
 from nox_tiers.reports import summary
 from nox_tiers.reports.board import Board

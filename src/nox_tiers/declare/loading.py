@@ -17,7 +17,8 @@ from nox_tiers.declare.mistakes import Mistakes
 from nox_tiers.declare.origins import Declaration, recording
 from nox_tiers.declare.reading import Reader
 from nox_tiers.records.errors import UserError
-from nox_tiers.records.project import Origin, Project
+from nox_tiers.records.origin import Origin
+from nox_tiers.records.project import Project
 
 D = TypeVar("D", bound=Declaration)
 S = TypeVar("S")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nox_tiers.declare.origins import Declaration
 from nox_tiers.records.errors import UserError
-from nox_tiers.records.project import Origin
+from nox_tiers.records.origin import Origin
 from nox_tiers.records.units import count_of
 
 

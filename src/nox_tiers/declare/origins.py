@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from nox_tiers.records.project import Origin
+from nox_tiers.records.origin import Origin
 
 _written: ContextVar[list[Declaration] | None] = ContextVar("written", default=None)
 

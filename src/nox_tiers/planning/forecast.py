@@ -58,7 +58,7 @@ def forecast(
     result = Forecast(0.0)
     for _, stage_loads in sorted(stages.items()):
         imports = collecting if any(not load.part.command for load in stage_loads) else 0.0
-        state = State([device.memory for device in machine.devices], now=result.seconds + imports)
+        state = State.of(machine, result.seconds + imports)
         for load in stage_loads:
             job = load.placement.job
             known = estimates(job.hardware.name)

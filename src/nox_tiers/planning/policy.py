@@ -27,15 +27,21 @@ from nox_tiers.planning.state import (
 )
 
 _BACKFILL_DEPTH = 24  # how far down a lane to look for a chunk that fills a gap
+_STARTS_WORTH_A_SWAP = 4  # how much longer another lane's chunk must be, to replace a worker
 _LEAST_SAVING = 0.25  # seconds; below this, a split is lost in the noise
 
 
 def decide(state: State) -> list[Action]:
     """Changes nothing."""
     room = _Room(state)
-    if not state.queues and (split := _split(state, room)):
+    if not state.queues and not state.more_coming and (split := _split(state, room)):
         return [split]
-    heads = [(queue[0].rank, 0, queue) for queue in state.queues.values()]
+    kept = room.keep_warm()
+    heads = [
+        (queue[position].rank, position, queue)
+        for lane, queue in state.queues.items()
+        if (position := kept.get(lane, 0)) < len(queue)
+    ]
     heapq.heapify(heads)
     while heads:
         _, position, queue = heapq.heappop(heads)
@@ -102,6 +108,30 @@ class _Room:
             return [device for device in lane.pool if room[device] >= need]
         capacity = self.capacity
         return [device for device in lane.pool if room[device] >= capacity[device]]
+
+    def keep_warm(self) -> dict[Lane, int]:
+        """Let idle workers go on in their own lanes, where a new worker would do much the same.
+
+        Returns how many chunks of each lane were taken.
+        """
+        queues, taken = self.state.queues, dict[Lane, int]()
+        if not self.idle or len(queues) < 2 or self.state.others.present:
+            return taken
+        first = min(queue[0] for queue in queues.values())
+        theirs = first.chunk.batch.lane
+        for seat in self.idle[:]:
+            lane, position = seat.lane, taken.get(seat.lane, 0)
+            alike = (lane.devices, lane.memory, lane.pool) == (
+                theirs.devices,
+                theirs.memory,
+                theirs.pool,
+            )
+            if alike and lane is not theirs and position < len(queues.get(lane, ())):
+                own = queues[lane][position]
+                close = first.seconds - own.seconds < _STARTS_WORTH_A_SWAP * theirs.start_seconds
+                if close and self._reuse(own, self.fitting(lane, self.soon)):
+                    taken[lane] = position + 1
+        return taken
 
     def place(self, queue: Sequence[Waiting], position: int) -> int:
         """Find room for the chunk at this position. Returns the next position worth a try."""

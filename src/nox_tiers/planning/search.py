@@ -11,9 +11,9 @@ from nox_tiers.planning.simulation import simulate
 from nox_tiers.planning.state import Chunk, Lane, State
 
 _MOST_CHUNKS = 400  # beyond this, plain rules are as good as any search
-_EFFORT_A_SECOND = 150  # simulated steps, before anything starts, for each second of the run
+_EFFORT_A_SECOND = 80  # simulated steps, before anything starts, for each second of the run
 _MOST_EFFORT = 20_000
-_LATER_EFFORT = 20  # times as much, once tests are running
+_LATER_EFFORT = 40  # times as much, once tests are running
 _WORTHWHILE = 0.002  # the share of the time left that a further split must save
 
 

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import heapq
 from bisect import insort
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nox_tiers.planning.routing import Admitted
+from nox_tiers.records.machine import Machine
 
+START_TURN_SECONDS = 10.0  # the longest that one worker's start holds up the next
 _PACE_PRIOR = 1.0  # seconds as estimated, so that one hiccup changes little
+
+
+def starts_at_once(machine: Machine) -> int:
+    return max(2, len(machine.cores))
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,9 +154,16 @@ class State:
     queues: dict[Lane, list[Waiting]] = field(default_factory=dict)
     seats: dict[int, Seat] = field(default_factory=dict)
     others: Others = field(default_factory=Others)
+    starters: list[float] = field(default_factory=list)  # when each core is free to start a worker
+    more_coming: bool = False  # parts are being collected, whose tests may need the room
     seats_made: int = 0
     first_rank: float = 0
     last_rank: float = 0
+
+    @classmethod
+    def of(cls, machine: Machine, now: float = 0.0) -> State:
+        capacity = [device.memory for device in machine.devices]
+        return cls(capacity, now, starters=[now] * starts_at_once(machine))
 
     def add(self, chunks: Iterable[Chunk], *, first: bool = False) -> None:
         for chunk in chunks:
@@ -170,10 +184,17 @@ class State:
 
     def with_order(self, chunks: Iterable[Chunk]) -> State:
         """A copy to simulate on, which has the host to itself."""
-        copy = State(self.capacity, self.now, seats_made=self.seats_made)
+        copy = State(self.capacity, self.now, starters=self.starters[:], seats_made=self.seats_made)
         copy.seats = {seat.id: replace(seat) for seat in self.seats.values()}
         copy.add(chunks)
         return copy
+
+    def _time_to_start(self, lane: Lane) -> float:
+        if not self.starters or not lane.start_seconds:
+            return lane.start_seconds
+        begins = max(self.now, self.starters[0])
+        heapq.heapreplace(self.starters, begins + min(lane.start_seconds, START_TURN_SECONDS))
+        return begins - self.now + lane.start_seconds
 
     def apply(self, action: Start | Assign | Retire | Split) -> Seat:
         if isinstance(action, Retire):
@@ -194,7 +215,7 @@ class State:
         if isinstance(action, Start):
             seat = self.seats[self.seats_made] = Seat(self.seats_made, lane, action.devices)
             self.seats_made += 1
-            seconds += lane.start_seconds
+            seconds += self._time_to_start(lane)
         else:
             seat = action.seat
         seat.chunk, seat.committed, seat.free_at = chunk, chunk.start + 1, self.now + seconds

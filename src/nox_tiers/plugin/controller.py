@@ -18,8 +18,8 @@ from nox_tiers.plugin.tree import output_of, text_of
 from nox_tiers.processes.link import Link, Packet
 from nox_tiers.records.manifest import MOST_TESTS, Manifest, Verdict
 from nox_tiers.records.messages import Attach, Collect, Collected, Collecting, Finish
+from nox_tiers.records.outcomes import Outcome
 from nox_tiers.records.paths import Scope, covers, file_of
-from nox_tiers.records.result import Outcome
 
 
 def main(link: Link, _files: Sequence[int]) -> int:
@@ -98,7 +98,7 @@ class Controller(Role):
         }
         imported = self.tree.import_env
         return Manifest(
-            tests=describe(items, self.ids, self.run.shard.total),
+            tests=describe(items, self.ids, self.run.shards),
             verdicts=tuple(self._verdicts()),
             files=tuple(filter(self._selects, self.tree.put_off)) if self._order.list_files else (),
             env={

@@ -15,7 +15,7 @@ import pytest
 
 from nox_tiers.plugin.tree import output_of, text_of
 from nox_tiers.records.messages import MOST_TEXT, Finished
-from nox_tiers.records.result import Outcome
+from nox_tiers.records.outcomes import Outcome
 from nox_tiers.records.wording import shorten
 
 _OUT_OF_MEMORY = (

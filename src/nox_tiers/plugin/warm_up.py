@@ -12,6 +12,7 @@ from importlib import metadata
 
 import psutil
 from _pytest.assertion.rewrite import AssertionRewritingHook
+from _pytest.config import default_plugins
 
 from nox_tiers.devices.masks import MASK_VARIABLES
 
@@ -24,8 +25,9 @@ _WORKER_VARIABLES |= {"NOX_TIERS_MEMORY_BYTES", "NOX_TIERS_MEMORY_FRACTION"}
 
 def warm_up(preload: Sequence[str]) -> str | None:
     """Returns why the `preload` modules cannot be shared by forking, if they cannot."""
-    for module in ("controller", "worker"):
-        importlib.import_module(f"nox_tiers.plugin.{module}")
+    builtin = (f"_pytest.{name}" for name in default_plugins)
+    for module in ("nox_tiers.plugin.controller", "nox_tiers.plugin.worker", "pdb", *builtin):
+        importlib.import_module(module)
     for plugin in metadata.entry_points(group="pytest11"):
         if plugin.module.partition(".")[0] in _SAFE_PLUGINS:
             with suppress(Exception):  # pytest will say what is wrong with it, if it is enabled

@@ -23,8 +23,8 @@ from nox_tiers.processes.link import Link
 from nox_tiers.records import messages as m
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.model import LocalModel, ModelRequest
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.paths import covers
-from nox_tiers.records.result import FAILING
 
 _MARK_IT = "Mark the test with the devices that it needs, as in @pytest.mark.devices(2)."
 

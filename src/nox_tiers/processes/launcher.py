@@ -6,12 +6,13 @@ import asyncio
 import os
 import signal
 import socket
-import subprocess
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
+from nox_tiers.processes import starting
 from nox_tiers.processes.link import Link, Packet, encode, link_pair
 from nox_tiers.processes.orders import Cold, End, Exited, Spawn
 from nox_tiers.processes.stacks import tidy
@@ -82,10 +83,10 @@ class _Port:
 class Child:
     """A process under its keeper. Its last message is always Exited."""
 
-    def __init__(self, keeper: int, link: int, log: Path, template_log: Path) -> None:
+    def __init__(self, keeper: int, link: int, log: Path, template_output: IO[bytes]) -> None:
         self.log = log
         self.exited: Exited | None = None
-        self._template_log = template_log
+        self._template_output = template_output
         self._loop = asyncio.get_running_loop()
         self._inbox: deque[object] = deque()
         self._wake: asyncio.Future[None] | None = None
@@ -152,12 +153,10 @@ class Child:
     def last_output(self) -> str:
         """What pytest was capturing, and then the end of the log."""
         texts = [_tail(file, 0) for file in self._captures]
-        logs = [(self.log, self._mark)]
+        with suppress(OSError), self.log.open("rb") as file:
+            texts.append(_tail(file.fileno(), self._mark))
         if self.exited and self.exited.status is None:
-            logs.append((self._template_log, 0))
-        for log, start in logs:
-            with suppress(OSError), log.open("rb") as file:
-                texts.append(_tail(file.fileno(), start))
+            texts.append(_tail(self._template_output.fileno(), 0))
         return "\n".join(tidy(text) for text in texts if text)
 
     def close_captures(self) -> None:
@@ -187,38 +186,16 @@ def describe_exit(exited: Exited) -> str:
 class Template:
     """Starts when first needed, and again if it has died."""
 
-    def __init__(
-        self,
-        python: str,
-        env: Mapping[str, str],
-        cwd: Path,
-        log: Path,
-        warm_up: Sequence[str] = (),
-        on_cold: Callable[[str], None] = lambda _: None,
-    ) -> None:
-        self._argv = [python, "-m", "nox_tiers.processes.template"]
-        self._env, self._cwd, self._log = env, cwd, log
-        self._warm_up, self._on_cold = warm_up, on_cold
-        self._process: subprocess.Popen[bytes] | None = None
-        self._port: _Port | None = None
+    def __init__(self, recipe: starting.Recipe, on_cold: Callable[[str], None]) -> None:
+        self._recipe, self._on_cold = recipe, on_cold
+        self._running: tuple[starting.Started, _Port] | None = None
 
-    def start(self) -> _Port:
-        if self._port is None or not self._port.open:
+    def _start(self) -> tuple[starting.Started, _Port]:
+        if self._running is None or not self._running[1].open:
             self.close()
-            ours, theirs = link_pair()
-            with self._log.open("ab") as log:
-                self._process = subprocess.Popen(
-                    [*self._argv, str(theirs), *self._warm_up],
-                    cwd=self._cwd,
-                    env=self._env,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[theirs],
-                    start_new_session=True,
-                )
-            os.close(theirs)
-            self._port = _Port(ours, self._heard)
-        return self._port
+            started = starting.start(self._recipe)
+            self._running = started, _Port(started.link, self._heard)
+        return self._running
 
     def _heard(self, packet: Packet | None) -> None:
         if packet and isinstance(packet.message, Cold):
@@ -228,21 +205,20 @@ class Template:
         self, spawn: Spawn, log: Path, *, lease: int | None = None, files: Sequence[int] = ()
     ) -> Child:
         """Takes over `files`. The keeper shares the lock that `lease` holds."""
-        port = self.start()
+        started, port = self._start()
         output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         if spawn.terminal:
             os.dup2(1, output)
         (keeper, their_keeper), (link, their_link) = link_pair(), link_pair()
-        child = Child(keeper, link, log, self._log)
+        child = Child(keeper, link, log, started.output)
         leases = [] if lease is None else [os.dup(lease)]
         given = [their_keeper, their_link, output, *leases, *files]
         port.send(spawn._replace(lease=bool(leases)), given)
         return child
 
     def close(self) -> None:
-        if self._port:
-            self._port.close()
-        if self._process:
-            self._process.kill()  # it holds nothing, and may be deep in an import
-            self._process.wait()
-        self._port = self._process = None
+        if self._running:
+            started, port = self._running
+            port.close()
+            starting.stop(started)
+        self._running = None

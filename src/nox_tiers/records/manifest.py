@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nox_tiers.records.model import ModelRequest
-from nox_tiers.records.result import Outcome
+from nox_tiers.records.outcomes import Outcome
 
 MOST_TESTS = 2_000_000  # in one part
 

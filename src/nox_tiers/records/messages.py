@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from nox_tiers.records.job import Shard
 from nox_tiers.records.manifest import Filter, Manifest
 from nox_tiers.records.model import LocalModel, ModelRequest
-from nox_tiers.records.result import Outcome
+from nox_tiers.records.outcomes import Outcome
 
 COVERAGE_WISHES = "wanted.json"  # beside a part's data: what its pytest-cov was asked for
 MOST_TEXT = 1_000_000  # characters of any one text that leaves a worker
@@ -26,7 +25,7 @@ class PytestRun:
     marks: tuple[str, ...]
     keywords: tuple[str, ...]
     name: str  # for the part's own folders
-    shard: Shard
+    shards: int
     joint_coverage: bool = False
 
 

@@ -6,17 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from nox_tiers.records.model import ModelSpec
+from nox_tiers.records.origin import Origin
 
 STATE_FOLDER = ".nox-tiers"
 COMMITTED_TIMINGS = "sessions/timings.json"
-
-
-class Origin(NamedTuple):
-    file: str
-    line: int
 
 
 @dataclass(frozen=True)

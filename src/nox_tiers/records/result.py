@@ -5,24 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nox_tiers.records.outcomes import Outcome
+
 FORMAT = 1
 
 Status = Literal["passed", "failed", "over_budget", "interrupted", "error"]
-Outcome = Literal[
-    "passed",
-    "flaky",
-    "failed",
-    "error",
-    "crashed",
-    "timed_out",
-    "skipped",
-    "xfailed",
-    "quarantined",
-    "unavailable",
-    "not_run",
-]
-FAILING: frozenset[Outcome] = frozenset({"failed", "error", "crashed", "timed_out"})
-PASSING: frozenset[Outcome] = frozenset({"passed", "flaky", "xfailed"})
 
 Activity = Literal["collect", "start", "run", "install", "setup", "fetch", "lease"]
 ON_THE_CLOCK: frozenset[Activity] = frozenset({"collect", "start", "run"})

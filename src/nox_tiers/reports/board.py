@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nox_tiers.records.result import Outcome
+from nox_tiers.records.outcomes import Outcome
 
 
 class Stopwatch:

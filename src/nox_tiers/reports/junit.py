@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from nox_tiers.records.result import Outcome, Result, Row
+from nox_tiers.records.outcomes import Outcome
+from nox_tiers.records.result import Result, Row
 from nox_tiers.reports.text import printable
 
 _ELEMENTS: dict[Outcome, str] = {

@@ -11,7 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from nox_tiers.records.result import FAILING, Row
+from nox_tiers.records.outcomes import FAILING
+from nox_tiers.records.result import Row
 from nox_tiers.records.units import show_duration
 from nox_tiers.reports.board import Board
 from nox_tiers.reports.progress import Lines

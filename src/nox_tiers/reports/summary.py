@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
+from nox_tiers.records.outcomes import FAILING, Outcome
 from nox_tiers.records.project import ALL_TESTS, AS_FOUND
-from nox_tiers.records.result import FAILING, Outcome, Result, Row, SuiteTime, TierTime
+from nox_tiers.records.result import Result, Row, SuiteTime, TierTime
 from nox_tiers.records.units import count_of, show_duration
 from nox_tiers.records.wording import listing, shorten
 from nox_tiers.reports.junit import headline

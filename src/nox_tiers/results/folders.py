@@ -8,7 +8,8 @@ from pathlib import Path
 
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.job import JobKey
-from nox_tiers.records.result import FAILING, FORMAT, Fault, PartKey, Result, Row, RowKey, Run
+from nox_tiers.records.outcomes import FAILING
+from nox_tiers.records.result import FORMAT, Fault, PartKey, Result, Row, RowKey, Run
 from nox_tiers.records.wording import listing
 from nox_tiers.results.journal import JOURNAL, read_journal
 from nox_tiers.results.storage import read_json

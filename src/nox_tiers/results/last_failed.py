@@ -10,8 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from nox_tiers.records.errors import UserError
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.project import STATE_FOLDER
-from nox_tiers.records.result import FAILING, Result
+from nox_tiers.records.result import Result
 from nox_tiers.results.storage import read_json, to_json, write_whole
 
 _FILE = f"{STATE_FOLDER}/last-failed.json"

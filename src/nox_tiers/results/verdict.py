@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from nox_tiers.records.errors import RETRY_ELSEWHERE
+from nox_tiers.records.outcomes import FAILING, PASSING
 from nox_tiers.records.result import (
-    FAILING,
     FORMAT,
-    PASSING,
     Ended,
     Event,
     Fault,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from nox_tiers.devices.cpu import available_memory
 from nox_tiers.planning import fit
+from nox_tiers.planning.state import START_TURN_SECONDS
 from nox_tiers.processes.launcher import Child, Template, describe_exit
 from nox_tiers.processes.orders import End, Exited, Spawn
 from nox_tiers.records.errors import UserError
@@ -24,7 +25,6 @@ from nox_tiers.runner.context import Context
 from nox_tiers.runner.processes import EXIT_SECONDS
 
 _LEAST_IMPORT_SECONDS = 30.0  # an engine's imports alone may outlast a short test_timeout
-_TURN_SECONDS = 10.0
 _RAM_FLOOR = 2 * GIB
 _MOST_CRASHES = 20
 
@@ -46,7 +46,7 @@ async def turn_to_start(context: Context) -> AsyncIterator[None]:
     while context.recorder.board.workers and available_memory() < floor:
         await asyncio.sleep(0.5)
     await context.starts.acquire()
-    timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, lambda: end_turn())
+    timer = asyncio.get_running_loop().call_later(START_TURN_SECONDS, lambda: end_turn())
 
     def end_turn() -> None:
         if not timer.cancelled():
@@ -78,7 +78,7 @@ def pytest_run(context: Context, job: Job, part: Part) -> PytestRun:
         part.marks,
         part.keywords,
         name,
-        context.request.shard,
+        context.request.shard.total,
         # A suite that asks for coverage itself is judged by itself.
         joint_coverage=context.several_pytests and not any(a.startswith("--cov") for a in declared),
     )

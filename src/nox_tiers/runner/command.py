@@ -6,7 +6,7 @@ import asyncio
 
 from nox_tiers.processes.launcher import describe_exit
 from nox_tiers.processes.orders import End, Exited
-from nox_tiers.records.result import Outcome
+from nox_tiers.records.outcomes import Outcome
 from nox_tiers.records.units import show_duration
 from nox_tiers.runner.collector import deadline_in
 from nox_tiers.runner.occupant import Occupant

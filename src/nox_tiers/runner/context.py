@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nox_tiers.planning.estimates import Estimates
+from nox_tiers.planning.state import starts_at_once
 from nox_tiers.records.job import Job, Request
 from nox_tiers.records.machine import Machine
 from nox_tiers.records.manifest import Filter
 from nox_tiers.records.project import EnvironmentSpec, Project
 from nox_tiers.records.result import Row, RowKey
 from nox_tiers.runner.downloads import Downloads
-from nox_tiers.runner.environments import Environments, Python
+from nox_tiers.runner.environments import Environments
 from nox_tiers.runner.host import Host
+from nox_tiers.runner.interpreter import Python
 from nox_tiers.runner.processes import Processes
 from nox_tiers.runner.recorder import Recorder
 from nox_tiers.runner.scheduler import Scheduler
@@ -46,7 +48,7 @@ class Context:
 
     def __post_init__(self) -> None:
         cores = len(self.machine.cores)
-        self.starts = asyncio.Semaphore(max(2, cores))
+        self.starts = asyncio.Semaphore(starts_at_once(self.machine))
         self.controllers = asyncio.Semaphore(max(16, 2 * len(self.machine.gpus), cores))
 
     @property

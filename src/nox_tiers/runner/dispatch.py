@@ -19,13 +19,14 @@ from nox_tiers.records.errors import MachineFault
 from nox_tiers.records.job import Part, Placement
 from nox_tiers.records.machine import Device
 from nox_tiers.records.messages import Summary, Task
-from nox_tiers.records.result import FAILING, Fault, Outcome, Row
+from nox_tiers.records.outcomes import FAILING, Outcome
+from nox_tiers.records.result import Fault, Row
 from nox_tiers.records.units import count_of, show_size
 from nox_tiers.runner import variables
 from nox_tiers.runner.collector import pytest_run
 from nox_tiers.runner.command import CommandRun
 from nox_tiers.runner.context import Context
-from nox_tiers.runner.environments import Python
+from nox_tiers.runner.interpreter import Python
 from nox_tiers.runner.model_supply import ModelSupply
 from nox_tiers.runner.occupant import Occupant
 from nox_tiers.runner.tally import Tally

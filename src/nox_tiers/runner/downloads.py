@@ -15,7 +15,7 @@ from nox_tiers.records.model import FetchProgress
 from nox_tiers.records.paths import slug
 from nox_tiers.records.project import Project
 from nox_tiers.records.units import show_size
-from nox_tiers.runner.environments import Python
+from nox_tiers.runner.interpreter import Python
 from nox_tiers.runner.processes import EXIT_SECONDS, Processes
 from nox_tiers.runner.recorder import Recorder
 

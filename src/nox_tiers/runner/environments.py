@@ -8,8 +8,7 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,6 +18,7 @@ from nox_tiers.processes.launcher import describe_exit
 from nox_tiers.records.errors import MachineFault, UserError
 from nox_tiers.records.paths import slug
 from nox_tiers.records.project import STATE_FOLDER, EnvironmentSpec
+from nox_tiers.runner.interpreter import Python
 from nox_tiers.runner.processes import Processes
 
 _STAMP = "nox-tiers-stamp"  # written last, so a half-built environment has none
@@ -26,19 +26,6 @@ _MACHINE_TROUBLE = re.compile(
     r"No space left on device|NewConnectionError|ReadTimeoutError|ConnectTimeoutError"
     r"|Connection reset|too many 5\d\d error"
 )
-
-
-@dataclass(frozen=True)
-class Python:
-    executable: str
-    virtual: bool = False
-
-    def variables(self, declared: Mapping[str, str]) -> dict[str, str]:
-        """`declared`, with this Python first on the path."""
-        folder = Path(self.executable).parent
-        path = declared.get("PATH") or os.environ.get("PATH", os.defpath)
-        virtual = {"VIRTUAL_ENV": str(folder.parent)} if self.virtual else {}
-        return {**declared, **virtual, "PATH": os.pathsep.join([str(folder), path])}
 
 
 class Environments:

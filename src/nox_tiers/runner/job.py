@@ -14,8 +14,9 @@ from nox_tiers.processes.orders import End
 from nox_tiers.records.errors import MachineFault, UserError
 from nox_tiers.records.job import Placement
 from nox_tiers.records.manifest import Manifest
+from nox_tiers.records.outcomes import Outcome
 from nox_tiers.records.paths import slug
-from nox_tiers.records.result import Fault, Outcome
+from nox_tiers.records.result import Fault
 from nox_tiers.records.units import show_duration
 from nox_tiers.runner import variables
 from nox_tiers.runner.context import Context
@@ -158,7 +159,8 @@ class JobRun:
             return
         async with self.context.controllers:
             try:
-                tests = await self._unless_stopped(self._prepare(part))
+                with self.context.scheduler.expecting_work():
+                    tests = await self._unless_stopped(self._prepare(part))
                 if self.context.request.collect_only:
                     part.tally.open.clear()
                 else:

@@ -14,7 +14,7 @@ from nox_tiers.records.messages import Fetched, ModelReply
 from nox_tiers.records.model import LocalModel, ModelRequest
 from nox_tiers.records.result import Fault
 from nox_tiers.runner.context import Context
-from nox_tiers.runner.environments import Python
+from nox_tiers.runner.interpreter import Python
 
 
 class Used(NamedTuple):

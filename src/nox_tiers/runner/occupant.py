@@ -13,7 +13,8 @@ from nox_tiers.planning.routing import Admitted, Claim
 from nox_tiers.planning.state import Seat
 from nox_tiers.processes.launcher import Child
 from nox_tiers.processes.orders import End, Exited, Leftover
-from nox_tiers.records.result import Activity, Fault, Outcome, Row
+from nox_tiers.records.outcomes import Outcome
+from nox_tiers.records.result import Activity, Fault, Row
 from nox_tiers.records.wording import listing
 from nox_tiers.reports.board import Doing
 from nox_tiers.runner import variables

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
@@ -14,25 +13,17 @@ from typing import Any, TypeVar
 from nox_tiers.processes.launcher import Child, Template
 from nox_tiers.processes.orders import End, Exited, Spawn
 from nox_tiers.records.errors import MachineFault, UserError
+from nox_tiers.runner.interpreter import recipe_for
 
 T = TypeVar("T")
 
 EXIT_SECONDS = 10.0  # for the interpreter to exit, once pytest is done
-_WARMER = "nox_tiers.plugin.warm_up:warm_up"
-# Left by an outer pytest or run, they would tell tests something untrue.
-_STALE = ("PYTEST_XDIST_", "PYTEST_CURRENT_TEST", "NOX_TIERS_MEMORY_", "NOX_TIERS_PORT")
 _IDLE_TEMPLATES = 2
 
 
-def inherited() -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_STALE)}
-    # Sets must iterate alike in every worker and shard, whatever each machine was given.
-    return env | {"PYTHONHASHSEED": "0", "PYTHONFAULTHANDLER": "1"}
-
-
 class Processes:
-    def __init__(self, root: Path, log: Path, note: Callable[[str], None]) -> None:
-        self._root, self._log, self._note = root, log, note
+    def __init__(self, root: Path, note: Callable[[str], None]) -> None:
+        self._root, self._note = root, note
         self._templates: dict[Hashable, Template] = {}
         self._users: Counter[Template] = Counter()
         self._scripts = 0
@@ -59,11 +50,7 @@ class Processes:
         key = (python, frozenset(env.items()), cwd, preload, preload is not None and self._scripts)
         if key not in self._templates:
             self._templates[key] = Template(
-                python,
-                inherited() | dict(env),
-                cwd,
-                self._log,
-                warm_up=() if preload is None else (_WARMER, *preload),
+                recipe_for(python, env, cwd, preload),
                 on_cold=lambda why: self._note(f"workers start cold, without preload: {why}"),
             )
         template = self._templates[key]

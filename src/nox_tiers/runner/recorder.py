@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nox_tiers.records.job import JobKey
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.result import (
-    FAILING,
     ON_THE_CLOCK,
     Activity,
     Fault,

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.job import Request, Shard
-from nox_tiers.records.result import PASSING, Result, Row, RowKey
+from nox_tiers.records.outcomes import PASSING
+from nox_tiers.records.result import Result, Row, RowKey
 from nox_tiers.results.folders import read_folder
 from nox_tiers.runner.part import PartRun
 

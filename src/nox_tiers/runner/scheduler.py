@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Protocol, cast
 
 from nox_tiers.devices.ledger import Held
@@ -31,6 +31,7 @@ from nox_tiers.runner.ordering import Ordering
 from nox_tiers.runner.recorder import Recorder
 
 _POLL_SECONDS = 0.25  # for what no message announces: other runs, and tests that overrun
+_BURST_SECONDS = 0.4
 _RELEASE_TIMEOUT = "NOX_TIERS_RELEASE_TIMEOUT"
 
 
@@ -52,12 +53,13 @@ class Owner(Protocol):
 
 class Scheduler:
     def __init__(self, machine: Machine, host: Host, recorder: Recorder, *, serial: bool) -> None:
-        self.state = State([device.memory for device in machine.devices])
+        self.state = State.of(machine)
         self._host, self._recorder = host, recorder
         self._loop = asyncio.get_running_loop()
         self._ordering = None if serial else Ordering(self.state)
         self._occupants: dict[Seat, Occupant] = {}
         self._next: asyncio.Handle | None = None
+        self._collecting, self._last_collected = 0, 0.0
         self._wait: Wait | None = None
         self._waiting = ExitStack()
         self._stalled_since: float | None = None
@@ -65,6 +67,22 @@ class Scheduler:
             self._patience = parse_duration(os.environ.get(_RELEASE_TIMEOUT, "").strip() or "30s")
         except ValueError as error:
             raise UserError(f"{_RELEASE_TIMEOUT}: {error}") from None
+
+    @contextmanager
+    def expecting_work(self) -> Iterator[None]:
+        """Around a part's collection."""
+        self._collecting += 1
+        try:
+            yield
+        finally:
+            self._collecting -= 1
+            self._last_collected = self._loop.time()
+            self.wake()
+
+    def _more_is_imminent(self) -> bool:
+        """While manifests are pouring in, the first to come must not take every device."""
+        idle = not self.state.seats and self._collecting > 0
+        return idle and self.state.now - self._last_collected < _BURST_SECONDS
 
     def submit(self, batches: Iterable[Batch], *, first: bool = False) -> None:
         self.state.add(map(Chunk.whole, batches), first=first)
@@ -99,6 +117,10 @@ class Scheduler:
         self._next = None
         state = self.state
         state.now = self._loop.time()
+        state.more_coming = self._collecting > 0
+        if self._more_is_imminent():
+            self._next = self._loop.call_later(_BURST_SECONDS / 4, self._step)
+            return
         for occupant in self._occupants.values():
             occupant.update_estimate(state.now)
         if self._ordering:

@@ -30,7 +30,7 @@ async def _services(
     with tempfile.TemporaryDirectory(prefix="nox-tiers-") as name:
         scratch, secrets = Path(name), Secrets([os.environ])
         recorder = Recorder(Journal(scratch, secrets), Silent(Board()), secrets)
-        processes = Processes(project.root, scratch / "templates.log", recorder.say)
+        processes = Processes(project.root, recorder.say)
         environments = Environments(project.root, processes, recorder.say, no_venv=no_venv)
         try:
             yield environments, Downloads(project, processes, recorder, scratch)

@@ -61,7 +61,7 @@ class Supervisor:
     def __init__(self, plan: Plan, recorder: Recorder, host: Host) -> None:
         project, request = plan.project, plan.request
         self._plan = plan
-        processes = Processes(project.root, plan.out / "logs" / "templates.log", recorder.note)
+        processes = Processes(project.root, recorder.note)
         environments = Environments(project.root, processes, recorder.say, no_venv=request.no_venv)
         self.context = Context(
             project,

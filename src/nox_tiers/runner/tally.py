@@ -11,8 +11,9 @@ from datetime import date
 from nox_tiers.planning.quarantines import quarantined
 from nox_tiers.records.job import Job, Part
 from nox_tiers.records.manifest import Test
+from nox_tiers.records.outcomes import FAILING, Outcome
 from nox_tiers.records.project import QuarantineSpec
-from nox_tiers.records.result import FAILING, Fault, Outcome, PartKey, Row, Selected
+from nox_tiers.records.result import Fault, PartKey, Row, Selected
 from nox_tiers.records.units import count_of
 from nox_tiers.runner.context import Context
 

@@ -14,7 +14,7 @@ from nox_tiers.processes.launcher import Child, describe_exit
 from nox_tiers.processes.orders import End, Exited, Spawn
 from nox_tiers.records import messages as m
 from nox_tiers.records.model import ModelRequest
-from nox_tiers.records.result import FAILING, Outcome
+from nox_tiers.records.outcomes import FAILING, Outcome
 from nox_tiers.records.units import show_duration
 from nox_tiers.runner.collector import deadline_in, import_limit, turn_to_start
 from nox_tiers.runner.occupant import Occupant

@@ -119,6 +119,7 @@ def _session_function(
     def run(session: nox.Session) -> None:
         from nox_tiers.commands.arguments import Call, HelpShown
         from nox_tiers.records.job import Request
+        from nox_tiers.runner.interpreter import head_start
 
         flags = session._runner.global_config  # no public property has these
         call = Call(
@@ -136,7 +137,8 @@ def _session_function(
         )
         try:
             if entry.kind != "tool":
-                status = importlib.import_module("nox_tiers.commands.run").main(call, named)
+                with head_start(project, named, no_venv=call.no_venv):
+                    status = importlib.import_module("nox_tiers.commands.run").main(call, named)
             elif call.install_only:
                 return
             else:

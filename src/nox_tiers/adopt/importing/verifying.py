@@ -24,8 +24,8 @@ from nox_tiers.devices.inventory import find_machine
 from nox_tiers.records.errors import MachineFault, UserError
 from nox_tiers.records.job import Request
 from nox_tiers.records.machine import Machine
+from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.project import HardwareSpec, Project
-from nox_tiers.records.result import FAILING
 from nox_tiers.records.units import count_of
 from nox_tiers.records.wording import listing
 from nox_tiers.reports.progress import Silent
@@ -33,7 +33,7 @@ from nox_tiers.reports.text import indented, one_line, show
 from nox_tiers.results.verdict import judge_events
 from nox_tiers.runner import variables
 from nox_tiers.runner.execution import execute
-from nox_tiers.runner.processes import inherited
+from nox_tiers.runner.interpreter import inherited
 
 _COLLECTION_SECONDS = 900
 _NO_TESTS = 5  # pytest's exit status

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nox_tiers.records.result import FAILING, Outcome, Result, Row, Swap
+from nox_tiers.records.outcomes import FAILING, Outcome
+from nox_tiers.records.result import Result, Row, Swap
 from nox_tiers.records.units import count_of, show_duration
 from nox_tiers.records.wording import shorten
 from nox_tiers.reports.junit import headline

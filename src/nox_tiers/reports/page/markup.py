@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
-from nox_tiers.records.result import FAILING, Outcome
+from nox_tiers.records.outcomes import FAILING, Outcome
 from nox_tiers.reports.text import printable
 
 LISTED = 200  # entries in any one list; the table of tests has every row

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from nox_tiers.records.result import FAILING, Result, Row
+from nox_tiers.records.outcomes import FAILING
+from nox_tiers.records.result import Result, Row
 from nox_tiers.records.units import show_size
 from nox_tiers.records.wording import shorten
 from nox_tiers.reports.junit import headline

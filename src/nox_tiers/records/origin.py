@@ -1,0 +1,8 @@
+"""A place in sessions/."""
+
+from typing import NamedTuple
+
+
+class Origin(NamedTuple):
+    file: str
+    line: int
