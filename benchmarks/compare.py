@@ -120,9 +120,7 @@ def main():
             for suite, root in zip(SUITES, roots, strict=True):
                 differences += compare(python, suite, root, more)
         print("with --forked")
-        pip(
-            python, "install", "pytest<9.2"
-        )  # with 9.2, every forked test fails in plain pytest too
+        pip(python, "install", "pytest<9.2")  # on 9.2, forked tests fail in plain pytest too
         differences += compare(python, SUITES[0], roots[0], ["--forked"])
     sys.exit(int(bool(differences)))
 
