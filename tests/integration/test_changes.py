@@ -85,7 +85,7 @@ def clone(repo, *options):
         ("sessions/c.py", {"c"}),
         ("sessions/ci.py", ALL),
     ],
-    ids=ascii,
+    ids=lambda value: ascii(sorted(value) if isinstance(value, set) else value),
 )
 def test_a_file_runs_the_suites_that_it_affects(repo, file, expected):
     touch(repo, file)
