@@ -53,7 +53,7 @@ def test_the_reference_names_every_field_option_and_variable(project):
     public = {
         *nox_tiers.__all__,
         *(field.name for kind in kinds for field in dataclasses.fields(kind)),
-        *re.findall(r"NOX_TIERS_[A-Z_]*[A-Z](?![A-Z_])", sources),
+        *re.findall(r"\bNOX_TIERS_[A-Z_]*[A-Z](?![A-Z_])", sources),
         *re.findall(r"--[a-z-]{2,}", project.tool("l2", "--help").stdout),
     }
     in_code = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", reference))))

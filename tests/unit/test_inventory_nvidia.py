@@ -185,15 +185,19 @@ def test_what_the_driver_reserves_is_neither_free_nor_used(driver):
     assert memory_in_use(machine) == {"GPU-a": MemoryUse(0)}
 
 
-def test_use_is_read_afresh_and_leaves_out_what_cannot_be_read(driver):
-    driver(*FOUR[:3])
+def test_use_is_read_afresh_a_lost_card_is_full_and_an_unreadable_one_is_left_out(driver):
+    driver(*FOUR)
     machine = find_machine({})
     driver(
         FOUR[0] | {"used": 3 * GIB, "processes": [{"pid": 7, "used": 2 * GIB}, {"pid": 8}]},
         FOUR[1] | {"used": GIB, "errors": {"nvmlDeviceGetComputeRunningProcesses": "NoPermission"}},
         FOUR[2] | {"errors": {"nvmlDeviceGetMemoryInfo": "GpuIsLost"}},
+        FOUR[3] | {"errors": {"nvmlDeviceGetMemoryInfo": "NoPermission"}},
     )
     assert memory_in_use(machine) == {
+        "GPU-bb": MemoryUse(
+            80 * GIB, ("no process: the driver has lost it, and it needs a reset",)
+        ),
         "GPU-aa1": MemoryUse(3 * GIB, ("pid 7 (2GiB)", "pid 8")),
         "GPU-aa2": MemoryUse(GIB),
     }

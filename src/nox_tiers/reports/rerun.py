@@ -45,4 +45,4 @@ class Reruns:
         for old, new in info.swaps.items() if info else ():
             words += ["--swap-model", f"{old}={new}"]
         words += [word for word in (info.pytest_args if info else ()) if word != "-x"]
-        return " ".join(map(quote, words))
+        return " ".join(map(quote, words)).removesuffix(" --")

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-FILE, ROOT = "NOX_TIERS_IDS_FILE", "NOX_TIERS_IDS_ROOT"
+FILE, ROOT = "_NOX_TIERS_IDS_FILE", "_NOX_TIERS_IDS_ROOT"
 _skipped_files: list[str] = []
 
 
