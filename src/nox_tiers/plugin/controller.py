@@ -82,7 +82,7 @@ class Controller(Role):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self.send(Collecting(None))
+        self.send(Collecting(None, self.log_size()))
         self.strays.end_those_of_imports()
         self.send(Collected(self._manifest(session)))
         failures = self._host_workers(session) if self._order.workers else 0

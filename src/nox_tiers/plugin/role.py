@@ -7,10 +7,13 @@ import os
 import sys
 import traceback
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
+from os import fstat  # bound now, so that a test's mocks cannot reach it
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import _pytest.pathlib
 import pytest
 
 from nox_tiers.plugin import handover, warm_up
@@ -51,8 +54,11 @@ class Role:
 
     def _importing(self, file: str) -> AbstractContextManager[None]:
         self.share_captures()
-        self.send(Collecting(file))
+        self.send(Collecting(file, self.log_size()))
         return self.strays.importing()
+
+    def log_size(self) -> int:
+        return fstat(self._log).st_size
 
     def share_captures(self) -> None:
         """Call it while pytest is capturing."""
@@ -71,7 +77,10 @@ class Role:
         self.install()
         args = arguments_for(self.run)
         sys.argv = ["pytest", *args]
-        self._status = int(pytest.main(args))
+        with ExitStack() as clean_up:
+            # Older pytest releases delete old temporary folders at exit, which gets little time.
+            _pytest.pathlib.atexit = SimpleNamespace(register=clean_up.callback)  # type: ignore[attr-defined]
+            self._status = int(pytest.main(args))
 
     def done(self) -> int:
         """All that is left is the interpreter's exit, so any other status than 0 is its fault."""
@@ -112,11 +121,11 @@ class Role:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
         sys.stdout.flush()
-        start = os.fstat(self._log).st_size
+        start = self.log_size()
         yield
         sys.stdout.flush()
         warnings = {each.message for each in terminalreporter.stats.get("warnings", ())}
-        self.send(Summary(start, os.fstat(self._log).st_size, len(warnings)))
+        self.send(Summary(start, self.log_size(), len(warnings)))
 
 
 def arguments_for(run: PytestRun) -> list[str]:

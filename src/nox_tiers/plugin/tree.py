@@ -49,7 +49,7 @@ class Tree:
         self._forced: str | None = None
         self.put_off: dict[str, dict[type, pytest.Collector]] = {}
         self.problems: dict[str, pytest.CollectReport] = {}
-        self.exited: set[str] = set()  # problems that are calls of pytest.exit
+        self.exited: set[str] = set()  # problems that meant to end the process
         self.import_env: dict[str, str] = {}  # what test modules set as they were imported
 
     @pytest.hookimpl(tryfirst=True)
@@ -88,7 +88,7 @@ class Tree:
         if not report.passed:
             self.problems[name] = report
             error = getattr(getattr(report, "call", None), "excinfo", None)
-            if error and error.errisinstance(pytest.exit.Exception):
+            if error and error.errisinstance((pytest.exit.Exception, KeyboardInterrupt)):
                 self.exited.add(name)
         return report
 

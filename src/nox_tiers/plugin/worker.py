@@ -55,7 +55,7 @@ class Worker(Role):
         super().__init__(link, work.run)
         self._work = work
         self._mask = MaskGuard()
-        self._outcomes = Outcomes(on_rerun=lambda: self.send(m.Started(self._current)))
+        self._outcomes = Outcomes(on_rerun=lambda: self.send(m.Started(self.log_size())))
         self._reporting = xdist_adapter.Reporting()
         self._collected: list[pytest.Item] = []
         self._items: dict[str, pytest.Item] = {}
@@ -164,7 +164,7 @@ class Worker(Role):
             self._await_word()
             return
         self._current = task.id
-        self.send(m.Started(task.id))
+        self.send(m.Started(self.log_size()))
         if item is None or (task.must_not_skip and is_skipped(item)):
             # The test before kept its fixtures up for this one.
             problem = f"{self._why_not(task, item)}\n{_tear_down(session, following or end)}"

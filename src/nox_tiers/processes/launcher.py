@@ -145,10 +145,9 @@ class Child:
         if not self.released.done():
             self.released.set_result(None)
 
-    def mark_output(self) -> None:
+    def mark_output(self, log_size: int) -> None:
         """Let `last_output` start here."""
-        with suppress(OSError):
-            self._mark = self.log.stat().st_size
+        self._mark = log_size
 
     def last_output(self) -> str:
         """What pytest was capturing, and then the end of the log."""

@@ -103,6 +103,7 @@ class Capturing(NamedTuple):
 
 class Collecting(NamedTuple):
     file: str | None  # None: the last one is done
+    log_size: int
 
 
 class Summary(NamedTuple):
@@ -132,7 +133,7 @@ class Ready(NamedTuple):
 
 
 class Started(NamedTuple):
-    id: str
+    log_size: int  # by the time that nox reads this, the test may have written and died
 
 
 class Finished(NamedTuple):

@@ -177,7 +177,7 @@ class Collector:
                 return message.manifest
             if isinstance(message, Collecting):
                 file = self.at_work[child] = message.file
-                child.mark_output()
+                child.mark_output(message.log_size)
             elif isinstance(message, Done):
                 status, limit = message.status, EXIT_SECONDS
             elif message is None:

@@ -101,8 +101,9 @@ class PytestWorker(Occupant):
         if self._gone:
             return False
         match await child.receive(self._deadline):
-            case m.Started():
-                self._started(child)
+            case m.Started(log_size):
+                child.mark_output(log_size)
+                self._started()
             case m.Finished() as finished:
                 self._finished(child, finished)
             case m.ChunkDone(strays):
@@ -190,12 +191,11 @@ class PytestWorker(Occupant):
         if self.seat.chunk:
             self.seat.keep_up(self._position, now)
 
-    def _started(self, child: Child) -> None:
+    def _started(self) -> None:
         if self._phase != "testing":
             self._test_start, self._tries = self.context.recorder.now(), 0
             self.seat.begin_test(self._position, asyncio.get_running_loop().time())
             self.show(self._current().test.id)
-            child.mark_output()
         self._tries += 1
         self._enter("testing")
 
