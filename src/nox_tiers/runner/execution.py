@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import resource
+import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from nox_tiers.results.secrets import Secrets
 from nox_tiers.runner.host import Host
 from nox_tiers.runner.part import PartRun
 from nox_tiers.runner.recorder import Recorder
-from nox_tiers.runner.supervisor import Plan, Supervisor
+from nox_tiers.runner.supervisor import SIGNALS, Plan, Supervisor
 
 _OPEN_FILES = 8192  # a worker takes half a dozen
 
@@ -55,12 +56,16 @@ def execute(plan: Plan, make_view: Callable[[Board], Lines], *, code: str = "") 
         parts = [part for job in supervisor.jobs for part in job.parts]
         return Execution(recorder, parts, supervisor.signal)
 
+    handlers = {number: signal.getsignal(number) for number in SIGNALS}
     try:
-        return asyncio.run(supervise())
+        execution = asyncio.run(supervise())
     finally:
         view.close()
         for log in (plan.out / "logs").iterdir():
             secrets.scrub(log)
+    for number, handler in handlers.items():  # after one signal, nox is leaving anyway
+        signal.signal(number, signal.SIG_IGN if execution.signal else handler)
+    return execution
 
 
 def _allow_more_files() -> None:

@@ -36,7 +36,7 @@ from nox_tiers.runner.recorder import Recorder
 from nox_tiers.runner.scheduler import Scheduler
 
 _STOP_SECONDS = 5.0  # Buildkite kills a cancelled job after 9, and the report is still to write
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -138,9 +138,15 @@ class Supervisor:
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._failed_inside)
-        for number in _SIGNALS:
+
+        # Not the loop's own handlers, which end with it: one more Ctrl-C would cost the report.
+        def on_signal(number: int, _: object) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._interrupt, number)
+
+        for number in SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                loop.add_signal_handler(number, self._interrupt, number)
+                signal.signal(number, on_signal)
         processes = self.context.processes
         fail_fast = self._fail_fast()
         jobs = asyncio.gather(
@@ -185,7 +191,8 @@ class Supervisor:
     def _interrupt(self, number: int) -> None:
         name = signal.Signals(number).name
         again, self.signal = self.signal is not None, self.signal or number
-        self.context.recorder.say(f"{name}: stopping")
+        if not again:
+            self.context.recorder.say(f"{name}: stopping")
         self._abort(f"the run was interrupted by {name}", End("kill" if again else "interrupt"))
 
     def _failed_inside(self, _: asyncio.AbstractEventLoop, details: dict[str, Any]) -> None:
