@@ -11,9 +11,9 @@ import random
 from itertools import accumulate
 from statistics import fmean
 
-from nox_tiers.planning import search
-from nox_tiers.planning.policy import decide
-from nox_tiers.planning.state import Batch, Chunk, Lane, Retire, Split, State, Wait
+from nox_tiers.planning.policy import settle
+from nox_tiers.planning.state import Batch, Chunk, Lane, Retire, Split, Start, State, Wait
+from nox_tiers.runner.ordering import Ordering
 
 MEMORY, START, EXIT = 80, 5.0, 1.0
 
@@ -40,7 +40,7 @@ def bound(devices, files):
     return max(area / devices / MEMORY, *(setup + max(tests) for _, _, setup, tests in files))
 
 
-def planned(devices, files, error, dice):
+def estimated(devices, files, error, dice):
     """`error` is the factor by which a file's estimates may be off, or None for no timings."""
     state, lanes, truth = State([MEMORY] * devices), {}, {}
     for width, memory, setup, tests in files:
@@ -54,26 +54,26 @@ def planned(devices, files, error, dice):
             batch = Batch(lane, "", (), elapsed, factor * setup, range(1, len(tests)), True)
         truth[batch] = setup, tests
         state.add([Chunk.whole(batch)])
-    search.plan(state)
     return state, truth
 
 
 def play(state, truth):
     due, positions, began, end = [], {}, {}, 0.0
+    ordering = Ordering(state)
+    ordering.start_over()
     while True:
         for seat in (seat for seat in state.seats.values() if seat.chunk):
             seat.keep_up(positions[seat], state.now)
-        while actions := [each for each in decide(state) if not isinstance(each, Wait)]:
-            for action in actions:
-                fresh = not hasattr(action, "seat")
-                seat = state.apply(action)
-                if isinstance(action, Retire):
-                    heapq.heappush(due, (state.now + EXIT, seat.id))
-                elif not isinstance(action, Split):
-                    setup, tests = truth[seat.chunk.batch]
-                    positions[seat] = seat.chunk.start
-                    began[seat] = state.now + START * fresh + setup
-                    heapq.heappush(due, (began[seat] + tests[seat.chunk.start], seat.id))
+        ordering.before_deciding()
+        for action in (each for each in settle(state) if not isinstance(each, Wait)):
+            seat = state.apply(action)
+            if isinstance(action, Retire):
+                heapq.heappush(due, (state.now + EXIT, seat.id))
+            elif not isinstance(action, Split):
+                setup, tests = truth[seat.chunk.batch]
+                positions[seat] = seat.chunk.start
+                began[seat] = state.now + START * isinstance(action, Start) + setup
+                heapq.heappush(due, (began[seat] + tests[seat.chunk.start], seat.id))
         if not due:
             return end
         state.now, seat_id = heapq.heappop(due)
@@ -84,7 +84,10 @@ def play(state, truth):
         end, at = state.now, positions[seat] + 1
         seat.learn_pace(at, state.now - began[seat])
         if at == seat.chunk.stop:
+            ordering.heed(seat.chunk, seat.pace)
             seat.chunk = None
+            if ordering.wants_time():  # one slice a chunk; a live run has time for more
+                ordering.search_a_little()
         else:
             positions[seat], seat.committed = at, at + 2
             seat.begin_test(at, state.now)
@@ -100,7 +103,7 @@ def main():
         for seed in range(count):
             dice = random.Random(seed)
             devices, files = workload(dice)
-            ratios.append(play(*planned(devices, files, error, dice)) / bound(devices, files))
+            ratios.append(play(*estimated(devices, files, error, dice)) / bound(devices, files))
         print(f"{name:12} mean {fmean(ratios):.2f}  worst {max(ratios):.2f} x bound", flush=True)
 
 

@@ -73,7 +73,7 @@ def look_ahead(
                 verdicts.append(Verdict(test.test.id, "unavailable", claim))
             else:
                 tests.append(test._replace(claim=claim))
-        load = Load(placement, each.part, tests)
+        load = Load(placement, each.part, tests, each.selected.unobtrusive)
         prospects.append(Prospect(each, load, verdicts, len(routing.admitted) - len(ours)))
     known = estimates or cache(
         lambda group: Estimates(plan.learned, plan.committed, hardware=group)

@@ -67,7 +67,9 @@ def _drop_deleted(known: Timings, project: Project) -> None:
         group.files = {
             n: f for n, f in group.files.items() if n in suites or (project.root / n).exists()
         }
-        group.starts = {name: time for name, time in group.starts.items() if name in suites}
+        for times in (group.starts, group.imports):
+            for name in times.keys() - suites:
+                del times[name]
 
 
 def _text(known: Timings) -> str:

@@ -22,10 +22,12 @@ def lane_for(
     claim: Claim,
     placement: Placement,
     machine: Machine,
-    start_seconds: float,
+    estimates: Estimates | None,
     *,
     serial: bool = False,
+    unobtrusive: bool = False,
 ) -> Lane:
+    """A command has no `estimates`, since it starts no worker."""
     job = placement.job
     usable = fit.usable_for(claim.devices, placement.pool) if claim.devices else []
     quotas: list[tuple[Hashable, int]] = []
@@ -37,6 +39,9 @@ def lane_for(
         quotas.append(("serial", 1))
     least = claim.memory * fit.NOMINAL_SHARE
     index = {device.uuid: at for at, device in enumerate(machine.devices)}
+    # A core is no use to a spare before it is free, and a quota counts live workers.
+    on_gpus = any(device.vendor != "cpu" for device in usable)
+    spares = unobtrusive and on_gpus and not quotas and not job.suite.exclusive
     return Lane(
         owner,
         pool=tuple(index[device.uuid] for device in usable if device.memory >= least),
@@ -46,7 +51,8 @@ def lane_for(
         quotas=tuple(quotas),
         exclusive=job.suite.exclusive,
         reusable=serial or not job.suite.isolate,
-        start_seconds=start_seconds,
+        start_seconds=estimates.start(job.suite.name) if estimates else 0.0,
+        ahead_seconds=estimates.imports(job.suite.name) if estimates and spares else None,
     )
 
 

@@ -71,6 +71,10 @@ class Estimates:
     def start(self, suite: str) -> float:
         return next((g.starts[suite] for g in self._groups if suite in g.starts), _GUESSED_START)
 
+    def imports(self, suite: str) -> float:
+        """The part of a start that needs no device: all but the session fixtures."""
+        return next((g.imports.get(suite, 0.0) for g in self._groups if suite in g.starts), 0.0)
+
 
 def _mean(times: Collection[float]) -> float:
     return fsum(times) / len(times)

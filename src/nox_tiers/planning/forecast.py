@@ -23,6 +23,7 @@ class Load(NamedTuple):
     placement: Placement
     part: Part
     tests: Sequence[Admitted]
+    unobtrusive: bool = False
 
 
 @dataclass
@@ -59,20 +60,25 @@ def forecast(
     for _, stage_loads in sorted(stages.items()):
         imports = collecting if any(not load.part.command for load in stage_loads) else 0.0
         state = State.of(machine, result.seconds + imports)
+        state.spares_from = state.now
         for load in stage_loads:
             job = load.placement.job
             known = estimates(job.hardware.name)
-            start = 0.0 if load.part.command else known.start(job.suite.name)
             lane_of = cache(
                 partial(
-                    lane_for, load, placement=load.placement, machine=machine, start_seconds=start
+                    lane_for,
+                    load,
+                    placement=load.placement,
+                    machine=machine,
+                    estimates=None if load.part.command else known,
+                    unobtrusive=load.unobtrusive,
                 )
             )
             state.add(map(Chunk.whole, make_batches(load.tests, job.suite, known, lane_of)))
         if thorough:
             effort = search.plan(state)
             state.reorder(
-                search.improve(state, effort // 4, seed=1)[0] if effort else state.order()
+                search.improve(state, effort // 4, seed=1).order if effort else state.order()
             )
         else:
             state.reorder(search.widest_first(state))

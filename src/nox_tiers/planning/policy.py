@@ -76,6 +76,7 @@ class _Room:
                 self.free[device] -= size
         self.soon = self.free[:]  # once idle and leaving workers are gone
         self.idle: list[Seat] = []
+        self.spares = [spare for spare in state.spares if not spare.leaving]
         self.busy: list[tuple[float, Lane, Sequence[int]]] = []
         self.live: Counter[Hashable] = Counter()
         self.working: Counter[Hashable] = Counter()
@@ -151,7 +152,7 @@ class _Room:
             if self.reserved is None:
                 self._reserve(lane)
             return len(queue)
-        if self._reuse(waiting, roomy) or self._start(waiting, roomy):
+        if self._reuse(waiting, roomy) or self._start(queue, position, roomy):
             return position + 1
         return position + 1 if position < _BACKFILL_DEPTH + self.seats else len(queue)
 
@@ -173,19 +174,29 @@ class _Room:
                 return True
         return False
 
-    def _start(self, waiting: Waiting, roomy: list[int]) -> bool:
+    def _start(self, queue: Sequence[Waiting], position: int, roomy: list[int]) -> bool:
         """Start a worker now, or hold its room while idle workers make way."""
-        lane = waiting.chunk.batch.lane
+        waiting = queue[position]
+        batch = waiting.chunk.batch
+        lane = batch.lane
         until = self.state.now + lane.start_seconds + waiting.seconds
         allowed = self._allowed(roomy, until)
         if len(allowed) < lane.devices:
             return False
         free = set(self.fitting(lane, self.free))
-        # Fill devices one by one while other work wants whole ones; else spread the load.
-        fill = 1 if any(other.devices and not other.memory for other in self.state.queues) else -1
-        reserved = self.reserved or ()
-        allowed.sort(key=lambda d: (d not in free, d not in reserved, fill * self.soon[d]))
-        devices = tuple(sorted(allowed[: lane.devices]))
+        near = [s for s in self.spares if s.lane is lane and set(s.devices).issubset(allowed)]
+        fit = (spare for spare in near if lane.reusable or spare.ahead_of is batch)
+        if spare := min(fit, key=lambda spare: spare.ahead_of is not batch, default=None):
+            self.spares.remove(spare)
+            devices = spare.devices
+        elif near and any(
+            other.ahead_of is later.chunk.batch
+            for later in queue[position + 1 : _BACKFILL_DEPTH]
+            for other in near
+        ):
+            return False  # a later file is already imported for this room
+        else:
+            devices = self._pick_devices(lane, allowed, free)
         crowded = {device for device in devices if device not in free}
         full = {name for name, most in lane.quotas if self.live[name] >= most}
         leaving_exclusive = any(seat.lane.exclusive for seat in self.state.seats.values())
@@ -193,11 +204,18 @@ class _Room:
         if crowded or full or alone:
             self._make_way(crowded, full, alone)
         else:
-            self.actions.append(Start(waiting, devices))
+            self.actions.append(Start(waiting, devices, spare))
         self.seats += 1
         self._take(self.free, self.live, lane, devices)
         self._occupy(lane, devices, until)
         return True
+
+    def _pick_devices(self, lane: Lane, allowed: list[int], free: set[int]) -> tuple[int, ...]:
+        # Fill devices one by one while other work wants whole ones; else spread the load.
+        fill = 1 if any(other.devices and not other.memory for other in self.state.queues) else -1
+        reserved = self.reserved or ()
+        allowed.sort(key=lambda d: (d not in free, d not in reserved, fill * self.soon[d]))
+        return tuple(sorted(allowed[: lane.devices]))
 
     def _make_way(self, crowded: set[int], full: set[Hashable], alone: bool) -> None:
         self.retire(

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from math import inf
+from typing import NamedTuple
 
 from nox_tiers.planning.policy import cut_near
 from nox_tiers.planning.simulation import simulate
@@ -19,9 +22,20 @@ _WORTHWHILE = 0.002  # the share of the time left that a further split must save
 
 def share_of(lane: Lane, capacity: Sequence[int]) -> float:
     """How many devices' worth a worker of this lane takes."""
-    if not lane.memory:
+    if not lane.memory or not lane.devices:
         return lane.devices
     return lane.devices * lane.memory / capacity[lane.pool[0]]
+
+
+def soonest_end(state: State) -> float:
+    """When the work would end if it could be poured into the devices."""
+    areas: dict[tuple[int, ...], float] = defaultdict(float)
+    running = ((seat.lane, seat.free_at - state.now) for seat in state.seats.values() if seat.chunk)
+    waiting = ((lane, sum(each.seconds for each in queue)) for lane, queue in state.queues.items())
+    for lane, seconds in chain(running, waiting):
+        if lane.devices:
+            areas[lane.pool] += seconds * share_of(lane, state.capacity)
+    return state.now + max((area / len(pool) for pool, area in areas.items()), default=0.0)
 
 
 def widest_first(state: State) -> list[Chunk]:
@@ -48,13 +62,20 @@ def _rules_of_thumb(state: State) -> Iterator[list[Chunk]]:
     yield sorted(chunks, key=lambda chunk: (chunk.batch.lane.devices < widest, -chunk.seconds))
 
 
-def improve(state: State, effort: int, seed: int = 0) -> tuple[list[Chunk], float]:
-    """The best order found within `effort` simulated steps, and when it would end."""
+class Found(NamedTuple):
+    order: list[Chunk]
+    end: float
+    saving: float  # seconds, against the order that the search began with
+
+
+def improve(state: State, effort: int, seed: int = 0) -> Found:
+    """The best order found within `effort` simulated steps."""
     best = state.order()
     best_end, spent = simulate(state.with_order(best))
     dice = random.Random(seed)
     starts = _rules_of_thumb(state) if seed == 0 else iter(())
     current, current_end = best, best_end
+    first_end = best_end
     while best and spent < effort and best_end < inf:
         order = next(starts, None) or _changed(current, dice)
         margin = _WORTHWHILE * (best_end - state.now)
@@ -66,7 +87,7 @@ def improve(state: State, effort: int, seed: int = 0) -> tuple[list[Chunk], floa
             current, current_end = order, end
             if end + margin * len(order) < best_end + margin * len(best):
                 best, best_end = order, end
-    return best, best_end
+    return Found(best, best_end, first_end - best_end)
 
 
 def _changed(order: Sequence[Chunk], dice: random.Random) -> list[Chunk]:
@@ -119,5 +140,5 @@ def plan(state: State) -> int:
         return 0
     seconds = simulate(state.with_order(chunks))[0] - state.now
     effort = int(min(_MOST_EFFORT, _EFFORT_A_SECOND * seconds))
-    state.reorder(improve(state, effort)[0])
+    state.reorder(improve(state, effort).order)
     return _LATER_EFFORT * effort

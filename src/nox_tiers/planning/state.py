@@ -6,6 +6,7 @@ import heapq
 from bisect import insort
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import NamedTuple
 
 from nox_tiers.planning.routing import Admitted
@@ -32,6 +33,7 @@ class Lane:
     exclusive: bool = False
     reusable: bool = True
     start_seconds: float = 0.0
+    ahead_seconds: float | None = None  # of those, what a spare does early; None: it has no spares
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +77,7 @@ class Waiting(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Seat:
-    """A live worker. Its claim stands until it is gone."""
+    """A live worker. Its claim stands until it is gone; a spare has none yet."""
 
     id: int
     lane: Lane
@@ -85,6 +87,7 @@ class Seat:
     committed: int = 0  # the chunk's tests before this one can no longer be taken from it
     leaving: bool = False
     pace: float = 1.0  # how many times as long as estimated its chunk's tests are taking
+    ahead_of: Batch | None = None  # what it imported, if it began as a spare
 
     def _rest(self, position: int) -> float:
         assert self.chunk
@@ -111,6 +114,7 @@ class Seat:
 class Start(NamedTuple):
     waiting: Waiting
     devices: tuple[int, ...]
+    spare: Seat | None = None
 
 
 class Assign(NamedTuple):
@@ -153,9 +157,11 @@ class State:
     now: float = 0.0
     queues: dict[Lane, list[Waiting]] = field(default_factory=dict)
     seats: dict[int, Seat] = field(default_factory=dict)
+    spares: list[Seat] = field(default_factory=list)  # importing, or waiting for their devices
     others: Others = field(default_factory=Others)
     starters: list[float] = field(default_factory=list)  # when each core is free to start a worker
     more_coming: bool = False  # parts are being collected, whose tests may need the room
+    spares_from: float = inf  # in a simulation, when it could have begun to start spares
     seats_made: int = 0
     first_rank: float = 0
     last_rank: float = 0
@@ -186,15 +192,35 @@ class State:
         """A copy to simulate on, which has the host to itself."""
         copy = State(self.capacity, self.now, starters=self.starters[:], seats_made=self.seats_made)
         copy.seats = {seat.id: replace(seat) for seat in self.seats.values()}
+        copy.spares = [replace(spare) for spare in self.spares if not spare.leaving]
+        copy.spares_from = self.now
         copy.add(chunks)
         return copy
 
-    def _time_to_start(self, lane: Lane) -> float:
-        if not self.starters or not lane.start_seconds:
+    def add_spare(self, batch: Batch, devices: tuple[int, ...]) -> Seat:
+        spare = self._new_seat(batch.lane, devices)
+        spare.ahead_of, spare.free_at = batch, self.now + (batch.lane.ahead_seconds or 0.0)
+        self.spares.append(spare)
+        return spare
+
+    def _new_seat(self, lane: Lane, devices: tuple[int, ...]) -> Seat:
+        self.seats_made += 1
+        return Seat(self.seats_made - 1, lane, devices)
+
+    def _time_to_start(self, start: Start) -> float:
+        lane = start.waiting.chunk.batch.lane
+        ahead = lane.ahead_seconds or 0.0
+        if start.spare:
+            imported = start.spare.free_at
+        elif not self.starters or not lane.start_seconds:
             return lane.start_seconds
-        begins = max(self.now, self.starters[0])
-        heapq.heapreplace(self.starters, begins + min(lane.start_seconds, START_TURN_SECONDS))
-        return begins - self.now + lane.start_seconds
+        else:
+            foreseen = ahead and start.waiting.rank > 0  # not a split's tail, nor a second try
+            begins = max(min(self.spares_from if foreseen else inf, self.now), self.starters[0])
+            turn = min(ahead or lane.start_seconds, START_TURN_SECONDS)
+            heapq.heapreplace(self.starters, begins + turn)
+            imported = begins + ahead
+        return max(0.0, imported - self.now) + lane.start_seconds - ahead
 
     def apply(self, action: Start | Assign | Retire | Split) -> Seat:
         if isinstance(action, Retire):
@@ -213,9 +239,11 @@ class State:
         if not self.queues[lane]:
             del self.queues[lane]
         if isinstance(action, Start):
-            seat = self.seats[self.seats_made] = Seat(self.seats_made, lane, action.devices)
-            self.seats_made += 1
-            seconds += self._time_to_start(lane)
+            if action.spare:
+                self.spares.remove(action.spare)
+            seat = action.spare or self._new_seat(lane, action.devices)
+            self.seats[seat.id] = seat
+            seconds += self._time_to_start(action)
         else:
             seat = action.seat
         seat.chunk, seat.committed, seat.free_at = chunk, chunk.start + 1, self.now + seconds

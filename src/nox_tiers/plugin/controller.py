@@ -6,12 +6,14 @@ import os
 import queue
 import threading
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from nox_tiers.plugin import xdist_adapter
 from nox_tiers.plugin.describing import by_id, describe
+from nox_tiers.plugin.footprint import is_unobtrusive
 from nox_tiers.plugin.probing import probe
 from nox_tiers.plugin.role import Role
 from nox_tiers.plugin.tree import output_of, text_of
@@ -83,8 +85,9 @@ class Controller(Role):
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self.send(Collecting(None, self.log_size()))
+        unobtrusive = is_unobtrusive(session.config, self.strays)
         self.strays.end_those_of_imports()
-        self.send(Collected(self._manifest(session)))
+        self.send(Collected(replace(self._manifest(session), unobtrusive=unobtrusive)))
         failures = self._host_workers(session) if self._order.workers else 0
         # The exit status is then pytest's own word on all else, such as a coverage floor.
         session.testsfailed, session.testscollected = failures, max(1, session.testscollected)

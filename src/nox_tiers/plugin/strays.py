@@ -19,7 +19,7 @@ class Strays:
         self._owned: set[int] = set()
         self._from_imports: set[int] = set()
 
-    def _alive(self) -> set[int]:
+    def alive(self) -> set[int]:
         if self._surely_alone():
             return set()
         everyone = family.descendants(self._keeper)
@@ -39,18 +39,18 @@ class Strays:
 
     @contextmanager
     def _adding_to(self, pids: set[int]) -> Iterator[None]:
-        before = self._alive()
+        before = self.alive()
         try:
             yield
         finally:
-            pids |= self._alive() - before
+            pids |= self.alive() - before
 
     def importing(self) -> AbstractContextManager[None]:
         return self._adding_to(self._from_imports)
 
     def own_the_rest(self) -> None:
         """Whatever conftests and plugins have started belongs to the session."""
-        self._owned |= self._alive() - _with_descendants(self._from_imports)
+        self._owned |= self.alive() - _with_descendants(self._from_imports)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -62,7 +62,7 @@ class Strays:
             return (yield)
 
     def find(self) -> tuple[int, ...]:
-        alive = self._alive()
+        alive = self.alive()
         self._owned &= alive
         return tuple(sorted(alive - _with_descendants(self._owned)))
 

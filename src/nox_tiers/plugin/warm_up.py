@@ -15,6 +15,7 @@ from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.config import default_plugins
 
 from nox_tiers.devices.masks import MASK_VARIABLES
+from nox_tiers.plugin.footprint import has_device_open
 
 # Plugins that neither start anything on import nor need their assertions rewritten.
 _SAFE_PLUGINS = {"xdist", "pytest_rerunfailures", "pytest_shard", "huggingface_hub", "anyio"}
@@ -77,17 +78,9 @@ def _fork_hazard() -> str | None:
     if not (child := os.fork()):
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         os._exit(int(bool(cuda and cuda._is_in_bad_fork())))
-    if os.waitpid(child, 0)[1] or _has_device_open():
+    if os.waitpid(child, 0)[1] or has_device_open():
         return "starts CUDA"
     return "starts threads" if psutil.Process().num_threads() > 1 else None
-
-
-def _has_device_open() -> bool:
-    """CUDA and HIP open these as they start. NVML, which forks safely, does not."""
-    with suppress(OSError), os.scandir("/proc/self/fd") as files:
-        links = (os.path.realpath(file.path) for file in files)
-        return any(link in ("/dev/nvidia-uvm", "/dev/kfd") for link in links)
-    return False
 
 
 def _excuse_from_rewriting(preloaded: frozenset[str]) -> None:

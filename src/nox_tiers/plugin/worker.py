@@ -14,6 +14,7 @@ import pytest
 from nox_tiers.plugin import handover, xdist_adapter
 from nox_tiers.plugin.describing import by_id, is_skipped
 from nox_tiers.plugin.entry import MODEL_SOURCE
+from nox_tiers.plugin.footprint import is_unobtrusive
 from nox_tiers.plugin.marks import model_requests
 from nox_tiers.plugin.mask_guard import MaskGuard
 from nox_tiers.plugin.outcomes import Outcomes
@@ -107,7 +108,7 @@ class Worker(Role):
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._index(session.items)
         self.strays.own_the_rest()
-        self.send(m.Ready())
+        self.send(m.Ready(is_unobtrusive(session.config, self.strays)))
         end = _EndOfChunk.from_parent(session, name="end of chunk")
         while self._wait_for_tasks():
             if self._tasks:
@@ -168,7 +169,7 @@ class Worker(Role):
         if item is None or (task.must_not_skip and is_skipped(item)):
             # The test before kept its fixtures up for this one.
             problem = f"{self._why_not(task, item)}\n{_tear_down(session, following or end)}"
-            finished = m.Finished(task.id, "error", problem.strip())
+            finished = m.Finished(task.id, "error", problem.strip(), differs=True)
         else:
             finished = self._run(task, item, following or end)
         finished = finished._replace(halt=str(session.shouldstop or session.shouldfail or ""))

@@ -14,7 +14,7 @@ from typing import IO
 
 from nox_tiers.processes import starting
 from nox_tiers.processes.link import Link, Packet, encode, link_pair
-from nox_tiers.processes.orders import Cold, End, Exited, Spawn
+from nox_tiers.processes.orders import Cold, End, Exited, Hold, Spawn
 from nox_tiers.processes.stacks import tidy
 
 _UNKILLABLE_SECONDS = 15.0  # after an order to end, before we go on without the process
@@ -134,6 +134,10 @@ class Child:
                 if timer:
                     timer.cancel()
         return self._inbox.popleft() if self._inbox else None
+
+    def hold(self, lease: int) -> None:
+        """Its keeper shares this lock too."""
+        self._keeper.send(Hold(), [os.dup(lease)])
 
     def end(self, order: End) -> None:
         if self._keeper.open:

@@ -25,6 +25,10 @@ class Cold(NamedTuple):
     reason: str
 
 
+class Hold(NamedTuple):
+    """Comes with a further lease, which the keeper holds simply by never closing it."""
+
+
 class End(NamedTuple):
     how: Literal["interrupt", "dump_stacks", "kill"]
 

@@ -64,3 +64,4 @@ class Manifest:
     probed: Mapping[str, Probed] = field(default_factory=dict)
     maxfail: int = 0
     uncaptured: bool = False  # -s
+    unobtrusive: bool = False  # its imports can go on beside a test that has the devices

@@ -59,7 +59,7 @@ class Task(NamedTuple):
     id: str
     file: str
     models: tuple[LocalModel, ...] = ()
-    must_not_skip: bool = False  # its skip marks were false with more devices visible
+    must_not_skip: bool = False  # its skip marks were false in the manifest
     reruns_left: int | None = None  # after attempts in other processes
     env: tuple[tuple[str, str], ...] = ()  # where its claim is not its worker's
 
@@ -129,7 +129,7 @@ class Collected(NamedTuple):
 
 
 class Ready(NamedTuple):
-    pass
+    unobtrusive: bool  # as in a manifest
 
 
 class Started(NamedTuple):
@@ -147,6 +147,7 @@ class Finished(NamedTuple):
     trouble: Literal["out_of_memory", "poisoned"] | None = None
     asked_for: tuple[ModelRequest, ...] = ()  # by its file's tests and fixtures so far
     halt: str = ""  # a plugin asks to stop the session
+    differs: bool = False  # it did not run, since this worker collected it otherwise
 
 
 class ChunkDone(NamedTuple):

@@ -20,6 +20,7 @@ class FileTimings:
 class HardwareTimings:
     starts: dict[str, float] = field(default_factory=dict)  # a worker's cost, by suite
     files: dict[str, FileTimings] = field(default_factory=dict)
+    imports: dict[str, float] = field(default_factory=dict)  # the part of it before any fixture
 
 
 @dataclass

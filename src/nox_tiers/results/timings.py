@@ -43,7 +43,7 @@ def _read(path: Path, remedy: str) -> Timings:
         return Timings()
     timings = read_json(path, Timings, newest=Timings().format, remedy=remedy)
     for group in timings.hardware.values():
-        times = [*group.starts.values()]
+        times = [*group.starts.values(), *group.imports.values()]
         for file in group.files.values():
             times += [file.setup, *file.tests.values()]
         if bad := [time for time in times if not (isfinite(time) and 0 <= time < 1e9)]:
@@ -55,11 +55,12 @@ def timings_in(result: Result) -> Timings:
     """Only passes count: a failure says nothing of how long the test takes."""
     timings = Timings()
     setups: dict[tuple[str, str, str | None], float] = defaultdict(float)
-    starts: dict[tuple[str, str], dict[str | None, float]] = {}
+    imports: dict[tuple[str, str], dict[str | None, float]] = {}
+    sessions: dict[tuple[str, str, str | None], float] = defaultdict(float)
     swapped = {run.info.id for run in result.runs if run.info.swaps}
     for span in (span for run in result.runs for span in run.spans if span.activity == "start"):
         if span.hardware and span.suite:
-            starts.setdefault((span.hardware, span.suite), {})[span.worker] = span.end - span.start
+            imports.setdefault((span.hardware, span.suite), {})[span.worker] = span.end - span.start
     for row in result.tests:
         if (
             row.outcome not in ("passed", "xfailed", "skipped")
@@ -78,11 +79,12 @@ def timings_in(result: Result) -> Timings:
         file.tiers.setdefault(row.tier, []).append(rest)
         setups[row.hardware, name, row.worker] += row.fixture_seconds
         file.setup = round(max(file.setup, setups[row.hardware, name, row.worker]), 3)
-        if row.worker in (workers := starts.get((row.hardware, row.suite), {})):
-            workers[row.worker] += row.session_seconds
-    for (hardware, suite), workers in starts.items():
-        if hardware in timings.hardware:
-            timings.hardware[hardware].starts[suite] = round(median(workers.values()), 3)
+        sessions[row.hardware, row.suite, row.worker] += row.session_seconds
+    for (hardware, suite), workers in imports.items():
+        if group := timings.hardware.get(hardware):
+            starts = (time + sessions[hardware, suite, name] for name, time in workers.items())
+            group.starts[suite] = round(median(starts), 3)
+            group.imports[suite] = round(median(workers.values()), 3)
     return timings
 
 
@@ -96,6 +98,7 @@ def absorb(old: Timings, new: Timings, *, weight: float = 1.0) -> None:
     for hardware, group in new.hardware.items():
         known = old.hardware.setdefault(hardware, HardwareTimings())
         blend(known.starts, group.starts)
+        blend(known.imports, group.imports)
         for name, fresh in group.files.items():
             file = known.files.setdefault(name, FileTimings(fresh.setup))
             # A few tests of a file may not have needed its dearest fixture.

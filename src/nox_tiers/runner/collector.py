@@ -122,7 +122,11 @@ class Collector:
         tests = tuple(test for found in files for test in found.tests)
         probed = {test: each for found in files for test, each in found.probed.items()}
         verdicts = tuple(dict.fromkeys(every))
-        return replace(manifest, tests=tests, verdicts=verdicts, probed=probed), controller
+        unobtrusive = all(found.unobtrusive for found in (manifest, *files))
+        whole = replace(
+            manifest, tests=tests, verdicts=verdicts, probed=probed, unobtrusive=unobtrusive
+        )
+        return whole, controller
 
     async def _alone(self, order: Collect) -> Manifest:
         answer = await self._ask(order)

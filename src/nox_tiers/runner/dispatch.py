@@ -49,6 +49,7 @@ class Dispatch:
         self.controller: Child | None = None
         self.process_env: dict[str, str] = {}  # set after the fork
         self.echoes = False
+        self.unobtrusive = False  # so far as its collection and its workers have shown
         self.stopped: str | None = None
         self._estimates = context.estimates(self.job.hardware.name)
         self._lanes: dict[Claim, Lane] = {}
@@ -103,14 +104,14 @@ class Dispatch:
     def _lane(self, claim: Claim) -> Lane:
         claim = self._one_claim or claim
         if claim not in self._lanes:
-            start = 0.0 if self.part.command else self._estimates.start(self.job.suite.name)
             self._lanes[claim] = batches.lane_for(
                 self,
                 claim,
                 self.placement,
                 self.context.machine,
-                start,
+                None if self.part.command else self._estimates,
                 serial=bool(self._one_claim),
+                unobtrusive=self.unobtrusive,
             )
         return self._lanes[claim]
 
@@ -131,7 +132,7 @@ class Dispatch:
         if not self._workers and (self.stopped or not self.tally.open):
             self._idle.set()
 
-    def task(self, test: Admitted, devices: Sequence[Device]) -> Task:
+    def task(self, test: Admitted, devices: Sequence[Device], *, was_spare: bool) -> Task:
         collected_with = fit.most_for_one_test(self.job.hardware, self.placement.pool)
         sees_fewer = collected_with[0].vendor != "cpu" and len(devices) < len(collected_with)
         made = self.tally.attempts[test.test.id]
@@ -139,7 +140,7 @@ class Dispatch:
             test.test.id,
             test.test.file,
             self.models.of_marks(test),
-            must_not_skip=sees_fewer and not test.test.skipped,
+            must_not_skip=(sees_fewer or was_spare) and not test.test.skipped,
             reruns_left=max(0, test.test.reruns.times - made) if made else None,
             env=tuple(variables.of_claim(test.claim, devices).items()) if self._one_claim else (),
         )

@@ -89,8 +89,9 @@ class Host:
         }
         return Entry(self.run_id, self._holder, time.time(), memory, lane.exclusive, turn=turn)
 
-    def grant(self, lane: Lane, devices: Sequence[int]) -> Held:
-        lease = self._ledger.add(self._ledger.with_ports(self._entry(lane, devices)))
+    def grant(self, lane: Lane, devices: Sequence[int], *, ports: bool = True) -> Held:
+        entry = self._entry(lane, devices)
+        lease = self._ledger.add(self._ledger.with_ports(entry) if ports else entry)
         self._leases.add(lease.path.name)
         return lease
 

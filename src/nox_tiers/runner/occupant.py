@@ -28,6 +28,7 @@ _ECHO_SECONDS = 0.05
 class Occupant:
     def __init__(self, part: Dispatch, seat: Seat, lease: Held) -> None:
         self.part, self.seat, self.lease = part, seat, lease
+        self.late_lease: Held | None = None  # a spare's first lease is for its ports only
         self.context, self.tally = part.context, part.tally
         self.name = f"gw{seat.id}"
         self.devices = [self.context.machine.devices[at] for at in seat.devices]
@@ -36,6 +37,7 @@ class Occupant:
         self.child: Child | None = None
         self.timed_out: str | None = None  # what limit it passed
         self.interrupted = False
+        self.is_starting = False
         self._span = ExitStack()
 
     async def work(self) -> None:
@@ -55,8 +57,20 @@ class Occupant:
             self.doing(None)
             exited = self.child.exited if self.child else Exited(0)
             vacant = exited is not None and exited.status is not None
-            self.context.scheduler.vacate(self.seat, self.lease, vacant=vacant)
+            for lease in filter(None, (self.late_lease, self.lease)):
+                self.context.host.release(lease, vacant=vacant)
+            self.context.scheduler.vacate(self.seat)
             self.part.worker_gone(self)
+
+    @property
+    def is_spare(self) -> bool:
+        return self.seat.ahead_of is not None and self.late_lease is None
+
+    def take_devices(self, lease: Held) -> None:
+        self.late_lease = lease
+        if self.child:
+            self.child.hold(lease.descriptor)
+        self.take_chunk()
 
     def take_chunk(self) -> None:
         """Only a worker that is reused is given another."""
@@ -92,8 +106,9 @@ class Occupant:
         self._span.close()
         self.context.recorder.board.workers.pop(self.name, None)
         if activity:
+            devices = () if self.is_spare else self.labels
             span = self.context.recorder.span(
-                activity, label, self.part.job.key, self.name, self.labels
+                activity, label, self.part.job.key, self.name, devices
             )
             self._span.enter_context(span)
             self.show(label if activity == "run" else f"{activity}: {label}")
@@ -101,7 +116,9 @@ class Occupant:
     def show(self, what: str) -> None:
         recorder = self.context.recorder
         recorder.board.workers[self.name] = Doing(
-            recorder.secrets.hide_in_id(what), self.labels, time.monotonic()
+            recorder.secrets.hide_in_id(what),
+            () if self.is_spare else self.labels,
+            time.monotonic(),
         )
 
     def row(

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from nox_tiers.planning import search
-from nox_tiers.planning.state import State
+from nox_tiers.planning.state import Chunk, State
 
 _SLICE = 800  # simulated steps: a few hundredths of a second, in which no message is read
 _TOLERANCE = 1.3
+_LEAST_SURPRISE = 1.0  # seconds
+_LEAST_GAIN = 0.05
+_PATIENCE = 10_000  # fruitless steps, a third of a second, for each second that might be saved
 
 
 class Ordering:
-    """A little at once, and the rest while the first tests run."""
+    """A little at once, and the rest while the first tests run, for as long as it pays."""
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._stale = self._worth_it = False
-        self._effort = self._seed = 0
+        self._effort = self._fruitless = self._seed = 0
 
     def start_over(self) -> None:
         self._stale = True
@@ -23,18 +26,24 @@ class Ordering:
     def before_deciding(self) -> None:
         if self._stale:
             self._stale = False
-            self._effort, self._seed = search.plan(self._state), 0
+            self._effort, self._fruitless, self._seed = search.plan(self._state), 0, 0
             self._worth_it = self._effort > 0
 
-    def heed(self, pace: float) -> None:
+    def heed(self, chunk: Chunk, pace: float) -> None:
         """Search again once a chunk has proved its estimate wrong."""
-        if self._worth_it and not 1 / _TOLERANCE < pace < _TOLERANCE:
-            self._effort = max(self._effort, 4 * _SLICE)
+        wrong = not 1 / _TOLERANCE < pace < _TOLERANCE
+        if self._worth_it and wrong and abs(pace - 1) * chunk.seconds > _LEAST_SURPRISE:
+            self._effort, self._fruitless = max(self._effort, 4 * _SLICE), 0
 
     def wants_time(self) -> bool:
         return self._effort > 0 and bool(self._state.queues)
 
     def search_a_little(self) -> None:
+        state = self._state
         self._seed += 1
+        found = search.improve(state, _SLICE, self._seed)
+        state.reorder(found.order)
         self._effort -= _SLICE
-        self._state.reorder(search.improve(self._state, _SLICE, self._seed)[0])
+        self._fruitless = 0 if found.saving > _LEAST_GAIN else self._fruitless + _SLICE
+        if self._fruitless > _PATIENCE * (found.end - search.soonest_end(state)):
+            self._effort = 0  # the tests can make better use of the core

@@ -84,6 +84,7 @@ class PartRun(Dispatch):
             self._watcher = context.processes.task(self._watch(self.controller))
         self.process_env = {**manifest.env, **self.process_env}
         self.echoes = manifest.uncaptured and not request.debugging
+        self.unobtrusive = manifest.unobtrusive
         self.tally.maxfail = manifest.maxfail
         self.collected = manifest
         return manifest

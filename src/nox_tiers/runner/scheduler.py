@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Protocol, cast
 
+from nox_tiers.devices.cpu import available_memory
 from nox_tiers.devices.ledger import Held
+from nox_tiers.planning import foresight
 from nox_tiers.planning.policy import settle
 from nox_tiers.planning.state import (
     Assign,
@@ -32,12 +34,16 @@ from nox_tiers.runner.recorder import Recorder
 
 _POLL_SECONDS = 0.25  # for what no message announces: other runs, and tests that overrun
 _BURST_SECONDS = 0.4
+_RAM_SHARE_FOR_SPARES = 0.25  # that must be free
 _RELEASE_TIMEOUT = "NOX_TIERS_RELEASE_TIMEOUT"
 
 
 class Occupant(Protocol):
     """The worker in a seat."""
 
+    is_starting: bool
+
+    def take_devices(self, lease: Held) -> None: ...
     def take_chunk(self) -> None: ...
     def chunk_was_cut(self) -> None: ...
     def update_estimate(self, now: float) -> None: ...
@@ -47,8 +53,18 @@ class Occupant(Protocol):
 class Owner(Protocol):
     """The part that a lane belongs to."""
 
+    unobtrusive: bool
+
     def start_worker(self, seat: Seat, lease: Held) -> Occupant: ...
     def give_up(self, chunks: Iterable[Chunk], fault: MachineFault) -> None: ...
+
+
+def _owner(lane: Lane) -> Owner:
+    return cast(Owner, lane.owner)
+
+
+def _allows_spares(lane: Lane) -> bool:
+    return _owner(lane).unobtrusive
 
 
 class Scheduler:
@@ -60,6 +76,8 @@ class Scheduler:
         self._occupants: dict[Seat, Occupant] = {}
         self._next: asyncio.Handle | None = None
         self._collecting, self._last_collected = 0, 0.0
+        self._foresee_at = 0.0
+        self._least_ram = _RAM_SHARE_FOR_SPARES * machine.memory
         self._wait: Wait | None = None
         self._waiting = ExitStack()
         self._stalled_since: float | None = None
@@ -96,13 +114,15 @@ class Scheduler:
         self.wake()
 
     def chunk_done(self, seat: Seat) -> None:
-        if self._ordering:
-            self._ordering.heed(seat.pace)
+        if self._ordering and seat.chunk:
+            self._ordering.heed(seat.chunk, seat.pace)
+        seat.chunk = None
         self.wake()
 
-    def vacate(self, seat: Seat, lease: Held, *, vacant: bool) -> None:
-        self._host.release(lease, vacant=vacant)
-        del self.state.seats[seat.id], self._occupants[seat]
+    def vacate(self, seat: Seat) -> None:
+        if not self.state.seats.pop(seat.id, None):
+            self.state.spares.remove(seat)
+        del self._occupants[seat]
         self.wake()
 
     def wake(self) -> None:
@@ -128,10 +148,13 @@ class Scheduler:
         try:
             with self._host.locked(state.seats.values()) as state.others:
                 self._decide()
+                self._tend_spares()
             self._watch_wait()
         except MachineFault as fault:
             for lane in list(state.queues):
                 self._give_up(lane, fault)
+            for seat in [seat for seat in self._occupants if not seat.chunk]:
+                self._carry_out(Retire(seat))
             self._host.close()
         searching = self._ordering is not None and self._ordering.wants_time()
         if self._next is None and (state.queues or state.seats or self._wait):
@@ -150,6 +173,7 @@ class Scheduler:
                 wait = action
                 continue
             self._carry_out(action)
+            self._foresee_at = 0.0
             if isinstance(action, Start | Assign) and self._wait:
                 served |= action.waiting.chunk.batch.lane is self._wait.lane
         self._host.queue_for(wait, served=served)
@@ -161,12 +185,32 @@ class Scheduler:
             self._waiting.close()
         self._wait = wait
 
+    def _tend_spares(self) -> None:
+        state = self.state
+        for spare in foresight.needless(state, _allows_spares):
+            self._carry_out(Retire(spare))
+        starting = sum(occupant.is_starting for occupant in self._occupants.values())
+        if state.now < self._foresee_at or starting >= foresight.spares_at_once(state):
+            return
+        wanted = foresight.next_spare(state, _allows_spares)
+        if wanted and available_memory() > self._least_ram:
+            lane = wanted.waiting.chunk.batch.lane
+            lease = self._host.grant(lane, ())
+            spare = state.add_spare(wanted.waiting.chunk.batch, wanted.devices)
+            self._occupants[spare] = _owner(lane).start_worker(spare, lease)
+            self.wake()
+        else:
+            self._foresee_at = state.now + foresight.INTERVAL_SECONDS
+
     def _carry_out(self, action: Start | Assign | Retire | Split) -> None:
         if isinstance(action, Start):
             lane = action.waiting.chunk.batch.lane
-            lease = self._host.grant(lane, action.devices)
+            lease = self._host.grant(lane, action.devices, ports=not action.spare)
             seat = self.state.apply(action)
-            self._occupants[seat] = cast(Owner, lane.owner).start_worker(seat, lease)
+            if action.spare:
+                self._occupants[seat].take_devices(lease)
+            else:
+                self._occupants[seat] = _owner(lane).start_worker(seat, lease)
             return
         occupant = self._occupants[self.state.apply(action)]
         if isinstance(action, Assign):
@@ -204,7 +248,7 @@ class Scheduler:
 
     def _give_up(self, lane: Lane, fault: MachineFault) -> None:
         chunks = [waiting.chunk for waiting in self.state.queues.pop(lane, ())]
-        cast(Owner, lane.owner).give_up(chunks, fault)
+        _owner(lane).give_up(chunks, fault)
 
     def close(self) -> None:
         if self._next:

@@ -32,10 +32,11 @@ Phase = Literal["starting", "importing", "testing", "idle", "tearing down", "fin
 class PytestWorker(Occupant):
     def __init__(self, part: Dispatch, seat: Seat, lease: Held) -> None:
         super().__init__(part, seat, lease)
-        assert seat.chunk
+        self.is_starting = True
         self._phase: Phase = "starting"
         self._deadline: float | None = None
-        self._position = self._sent = seat.chunk.start  # the first test with no end, and unsent
+        # The chunk's first test that has no end, and its first that is unsent.
+        self._position = self._sent = seat.chunk.start if seat.chunk else 0
         self._told_last = self._told_finish = self._progressed = self._gone = False
         self._reached_a_file = False
         self._own_seconds = 0.0  # of this chunk's tests so far
@@ -52,13 +53,16 @@ class PytestWorker(Occupant):
             child = self._spawn()
             while self._phase == "starting" and await self._next(child):
                 pass
+        self.is_starting = False
+        self.context.scheduler.wake()
         while await self._next(child):
             pass
 
     def _spawn(self) -> Child:
-        part, context, chunk = self.part, self.context, self.seat.chunk
-        assert chunk
-        self.doing("start", chunk.batch.name)
+        part, context, seat = self.part, self.context, self.seat
+        batch = seat.chunk.batch if seat.chunk else seat.ahead_of
+        assert batch
+        self.doing("start", batch.name)
         pipes: list[int] = []
         if part.controller:
             (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
@@ -75,7 +79,9 @@ class PytestWorker(Occupant):
         self.child = context.processes.spawn(
             part.template, spawn, self.log, lease=lease, files=pipes
         )
-        files = tuple(dict.fromkeys(each.test.file for each in self._unfinished()))
+        if self.late_lease:
+            self.child.hold(self.late_lease.descriptor)
+        files = tuple(dict.fromkeys(each.test.file for each in self._unfinished() or batch.tests))
         self.child.send(m.Work(part.run, self.name, files, alone=part.controller is None))
         self._enter("starting")
         return self.child
@@ -108,7 +114,8 @@ class PytestWorker(Occupant):
                 self._finished(child, finished)
             case m.ChunkDone(strays):
                 self._chunk_done(strays)
-            case m.Ready():
+            case m.Ready(unobtrusive):
+                self.part.unobtrusive &= unobtrusive
                 self._await_turn()
             case m.Collecting():
                 self._reached_a_file = True
@@ -140,11 +147,15 @@ class PytestWorker(Occupant):
         self._position = self._sent = self.seat.chunk.start
         self._told_last = self._progressed = False
         self._own_seconds = 0.0
-        asyncio.get_running_loop().call_soon(self._await_turn)  # it may be cut first
+        if self._phase != "starting":
+            asyncio.get_running_loop().call_soon(self._await_turn)  # it may be cut first
 
     def _await_turn(self) -> None:
         if self._told_finish:
             self._enter("tearing down")
+        elif self.is_spare:
+            self._enter("idle")
+            self.doing(None)
         elif delay := self.start_delay():
             self._enter("idle")
             self.doing("run", "waiting for its start_gap")
@@ -173,7 +184,8 @@ class PytestWorker(Occupant):
             if until < chunk.stop and until - self._sent < (self._sent - self._position) / 2:
                 return  # it has plenty; fewer, larger messages
         tasks = [
-            self.part.task(test, self.devices) for test in chunk.batch.tests[self._sent : until]
+            self.part.task(test, self.devices, was_spare=self.seat.ahead_of is not None)
+            for test in chunk.batch.tests[self._sent : until]
         ]
         self._sent = self.seat.committed = until
         self._told_last = until == chunk.stop
@@ -200,6 +212,11 @@ class PytestWorker(Occupant):
         self._enter("testing")
 
     def _finished(self, child: Child, finished: m.Finished) -> None:
+        if finished.differs and self.seat.ahead_of:
+            self._enter("importing")
+            self._no_more_spares("collected other tests")
+            self.retire()
+            return
         test = self._last = self._current()
         self._position += 1
         self._progressed = True
@@ -229,8 +246,16 @@ class PytestWorker(Occupant):
             child.send(m.Proceed())
         self._feed()
 
+    def _no_more_spares(self, what: str) -> None:
+        """Its imports may have met the test that had its devices, so a plain worker decides."""
+        self.part.unobtrusive = False
+        self.context.recorder.note(
+            f"{self.part.job.key}: {self.name} started before its devices were free, and {what}; "
+            "later workers waited for theirs"
+        )
+
     def _chunk_done(self, strays: tuple[int, ...]) -> None:
-        self.seat.chunk, self._strays = None, strays
+        self._strays = strays
         if strays:  # it tears down in order, and only then does its keeper end what is left
             self.retire()
         elif not self._told_finish:
@@ -304,6 +329,9 @@ class PytestWorker(Occupant):
                 self.tally.try_again(row)
             else:
                 self.tally.record(row)
+        elif self.seat.ahead_of and not self._last:
+            if not self.part.stopped:
+                self._no_more_spares(how)
         elif self._phase == "tearing down":
             message = f"{cause}, in the teardown of session fixtures.\n{output}".strip()
             self.tally.blame(self._last and self._last.test.id, outcome, message)

@@ -64,11 +64,12 @@ def timeline_data(result: Result, paths: Sequence[CriticalPath]) -> list[Data]:
 
 def _tracks(result: Result, run: Run, tests: dict[str, list[int]]) -> list[_Track]:
     """In order of start."""
-    tracks: dict[str | int, _Track] = {}
+    tracks: dict[object, _Track] = {}
     for at, span in enumerate(sorted(run.spans, key=lambda span: span.start)):
-        tracks.setdefault(span.worker or at, _Track([])).spans.append(span)
+        # A spare's start, on no device, is a track of its own.
+        tracks.setdefault((span.worker or at, span.devices), _Track([])).spans.append(span)
     for worker, positions in tests.items():
-        if track := tracks.get(worker):
+        if track := tracks.get((worker, result.tests[positions[0]].devices)):
             claims = {result.tests[at].memory for at in positions}
             track.tests, track.memory = positions, 0 if 0 in claims else max(claims)
     return list(tracks.values())

@@ -1,0 +1,46 @@
+"""What a process has done to the machine before its first test."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from nox_tiers.plugin.strays import Strays
+
+_OTHER_RUNTIMES = ("cupy", "jax", "tensorflow")
+
+
+def is_unobtrusive(config: pytest.Config, strays: Strays) -> bool:
+    """Whether another such process could get this far beside a test that has the devices."""
+    return not (_uses_a_device() or _has_session_hooks(config) or strays.alive())
+
+
+def _uses_a_device() -> bool:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if not hasattr(cuda, "is_initialized"):
+        return has_device_open()
+    # torch opens the driver merely to say whether there is one, which takes no memory.
+    others = any(name in sys.modules for name in _OTHER_RUNTIMES)
+    return bool(cuda and cuda.is_initialized()) or (others and has_device_open())
+
+
+def has_device_open() -> bool:
+    """CUDA and HIP open these as they start. NVML, which forks safely, does not."""
+    with suppress(OSError), os.scandir("/proc/self/fd") as files:
+        links = (os.path.realpath(file.path) for file in files)
+        return any(link in ("/dev/nvidia-uvm", "/dev/kfd") for link in links)
+    return False
+
+
+def _has_session_hooks(config: pytest.Config) -> bool:
+    """That is where projects empty their scratch folders, and kill stale servers."""
+    hooks = (config.hook.pytest_sessionstart, config.hook.pytest_sessionfinish)
+    return any(
+        Path(each.plugin_name).name == "conftest.py"
+        for hook in hooks
+        for each in hook.get_hookimpls()
+    )
