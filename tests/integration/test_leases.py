@@ -93,3 +93,17 @@ def test_one_user_waits_for_another_and_takes_over_when_that_run_is_killed(host,
     assert not notes(host, "61002")
     first.process.kill()
     assert_green(second.wait())
+
+
+def test_a_ledger_that_breaks_during_a_run_ends_it_as_a_machine_fault(host):
+    breaking = """
+        def test_a():
+            folder = os.environ["NOX_TIERS_LOCK_DIR"]
+            os.rename(folder, folder + ".gone")
+            os.symlink(os.devnull, folder)
+    """
+    write(host, "tests/test_a.py", breaking)
+    write(host, "tests/test_b.py", "def test_b(): pass")
+    run = host.run()
+    assert (run.returncode, run.outcomes) == (75, {"test_a": "passed", "test_b": "not_run"})
+    assert "cannot keep device leases" in run.output

@@ -203,3 +203,17 @@ def test_a_file_that_skips_itself_only_in_its_worker_is_not_lost(project):
     run = project.run()
     assert len(run.rows) == 2
     assert run.returncode != 0 or len(notes(project, "ran")) == 2
+
+
+def test_a_suite_does_not_pay_for_the_files_beside_its_own(project):
+    project.declare('l2 = Tier("l2")\nown = Suite("own", paths=["tests/test_a.py", "tests/sub"])')
+    project.write(
+        "conftest.py",
+        """
+        def pytest_collect_file(file_path):
+            assert file_path.name != "test_other.py"
+        """,
+    )
+    for name in ("test_a", "test_other", "sub/test_b", "sub/deep/test_c"):
+        project.write(f"tests/{name}.py", f"def {name.split('/')[-1]}(): pass")
+    assert project.run().outcomes == dict.fromkeys(["test_a", "test_b", "test_c"], "passed")

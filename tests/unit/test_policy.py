@@ -2,32 +2,14 @@
 
 import random
 from collections import Counter
-from itertools import accumulate
 
 import pytest
+from support.chunks import CAPACITY, chunk, lane, state_of
 
-from nox_tiers.planning import search
+from nox_tiers.planning import foresight, search
 from nox_tiers.planning.policy import decide
 from nox_tiers.planning.simulation import simulate
-from nox_tiers.planning.state import Assign, Batch, Chunk, Lane, Others, Split, Start, State, Wait
-
-CAPACITY = 80
-
-
-def lane(devices=1, memory=0, pool=4, **more):
-    return Lane(None, tuple(range(pool)), devices, memory, **more)
-
-
-def chunk(on, *times, setup=0.0, splits=False):
-    cuts = range(1, len(times)) if splits else ()
-    elapsed = [0.0, *accumulate(times)]
-    return Chunk.whole(Batch(on, "file", [None] * len(times), elapsed, setup, cuts, measured=True))
-
-
-def state_of(*chunks, devices=4):
-    state = State([CAPACITY] * devices)
-    state.add(chunks)
-    return state
+from nox_tiers.planning.state import Assign, Others, Split, Start, Wait
 
 
 def random_chunks(dice, devices):
@@ -42,6 +24,7 @@ def random_chunks(dice, devices):
             exclusive=dice.random() < 0.1,
             reusable=dice.random() < 0.8,
             start_seconds=dice.choice([0.1, 2]),
+            ahead_seconds=dice.choice([None, 0.1]),
         )
         for _ in range(dice.randint(1, 6))
     ]
@@ -103,6 +86,10 @@ class World:
             self.tickets[id(run)] = waits[0]
         else:
             self.tickets.pop(id(run), None)
+        for spare in foresight.needless(run, bool):
+            run.spares.remove(spare)
+        if self.dice.random() < 0.3 and (start := foresight.next_spare(run, bool)):
+            run.add_spare(start.waiting.chunk.batch, start.devices)
         self.check()
         return len(actions) > len(waits) or ticket != self.tickets.get(id(run))
 
@@ -111,6 +98,8 @@ class World:
         used = sum(map(claims, self.runs), Counter())
         assert all(size <= CAPACITY for size in used.values())
         assert len(seats) == 1 or not any(seat.lane.exclusive for seat in seats)
+        for seat in (seat for seat in seats if seat.ahead_of and seat.chunk):
+            assert seat.lane.reusable or seat.chunk.batch is seat.ahead_of
         assert all(len(set(seat.devices)) == seat.lane.devices for seat in seats)
         for run in self.runs:
             quotas = Counter(quota for seat in run.seats.values() for quota in seat.lane.quotas)
@@ -155,7 +144,7 @@ def test_no_device_is_overfilled_nothing_deadlocks_and_each_test_ends_once(first
         world = World(random.Random(seed))
         world.play()
         assert world.finished == world.expected, seed
-        assert not any(run.seats or run.queues for run in world.runs), seed
+        assert not any(run.seats or run.queues or run.spares for run in world.runs), seed
 
 
 def test_a_search_keeps_every_test_once_and_never_makes_the_plan_worse():

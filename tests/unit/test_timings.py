@@ -1,7 +1,7 @@
 import pytest
 
 from nox_tiers.records.errors import UserError
-from nox_tiers.records.result import Result, Row
+from nox_tiers.records.result import Result, Row, Run, RunInfo, Span
 from nox_tiers.results import timings
 
 
@@ -53,3 +53,12 @@ def test_damaged_timings_are_named_if_committed_and_learned_again_if_not(root, t
     (root / ".nox-tiers/timings.json").write_text(text)
     timings.learn(root, result(("a", "gpu", "passed", 5, 0)))
     assert learned(root).tests == {"a": 5}
+
+
+def test_a_workers_imports_are_learned_apart_from_its_session_fixtures(root):
+    row = Row("t.py::a", "l2", "s", "gpu", 0, "passed", 1, 61, worker="gw0", session_seconds=60)
+    span = Span("start", 1, 6, "t.py", "l2", "s", "gpu", "gw0")
+    run = Run(RunInfo("id", 0, "", (), ()), 70, interrupted=False, spans=(span,))
+    timings.learn(root, Result(1, "passed", (), (row,), runs=(run,)))
+    group = timings.read_learned(root).hardware["gpu"]
+    assert (group.starts, group.imports) == ({"s": 65}, {"s": 5})

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from nox_tiers.advice.survey import Survey, Surveyed
-from nox_tiers.planning.estimates import Estimates
+from nox_tiers.planning.estimates import Estimates, by_group
 from nox_tiers.planning.forecast import Forecast, Load, forecast
 from nox_tiers.planning.routing import claim_here
 from nox_tiers.planning.shards import assign_shards
@@ -54,16 +53,20 @@ def look_ahead(
     plan: Plan, found: Survey, estimates: Callable[[str], Estimates] | None = None
 ) -> Outlook:
     placements = {each.job.key: (turn, each) for turn, each in enumerate(plan.placements)}
-    prospects = []
+    prospects, committed = [], by_group(plan.committed)
     for each in (each for each in found.parts if each.job.key in placements):
         turn, placement = placements[each.job.key]
         routing, shard = each.routing, plan.request.shard
         homes = {}
         if shard.total > 1:
-            committed = Estimates(plan.committed, hardware=each.job.hardware.name)
             turn += 0 if each.job.suite.ordered else each.part.index
             homes = assign_shards(
-                each.job, each.selected.tests, routing.demands, committed, shard.total, turn
+                each.job,
+                each.selected.tests,
+                routing.demands,
+                committed(each.job.hardware.name),
+                shard.total,
+                turn,
             )
         ours = [test for test in routing.admitted if homes.get(test.test.id, shard.id) == shard.id]
         tests, verdicts = [], list(routing.verdicts)
@@ -75,8 +78,6 @@ def look_ahead(
                 tests.append(test._replace(claim=claim))
         load = Load(placement, each.part, tests, each.selected.unobtrusive)
         prospects.append(Prospect(each, load, verdicts, len(routing.admitted) - len(ours)))
-    known = estimates or cache(
-        lambda group: Estimates(plan.learned, plan.committed, hardware=group)
-    )
+    known = estimates or by_group(plan.learned, plan.committed)
     # The first job that is collected can begin.
     return Outlook(plan, prospects, known, min(found.seconds.values(), default=0.0))

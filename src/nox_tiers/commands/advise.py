@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from nox_tiers.advice.advice import Advice
@@ -15,11 +14,11 @@ from nox_tiers.advice.over_budget import advise_on_budget
 from nox_tiers.advice.smaller_models import advise_swapping
 from nox_tiers.advice.survey import Survey, survey
 from nox_tiers.advice.trends import advise_on_history
-from nox_tiers.commands.arguments import Call, Parser, check_name
+from nox_tiers.commands.arguments import Call, Parser
 from nox_tiers.commands.folders import state_folder
 from nox_tiers.commands.preparing import prepare, warn
 from nox_tiers.devices.inventory import find_machine
-from nox_tiers.planning.estimates import Estimates
+from nox_tiers.planning.estimates import by_group
 from nox_tiers.planning.jobs import jobs_of
 from nox_tiers.planning.quarantines import quarantined
 from nox_tiers.records.job import Request
@@ -29,7 +28,7 @@ from nox_tiers.records.project import Project
 from nox_tiers.records.result import Result
 from nox_tiers.records.timings import Timings
 from nox_tiers.records.units import count_of
-from nox_tiers.records.wording import listing
+from nox_tiers.records.wording import check_name, listing
 from nox_tiers.reports.text import indented, one_line, show
 from nox_tiers.results import history, timings
 from nox_tiers.results.folders import find_folders, read_folder
@@ -60,7 +59,7 @@ def main(call: Call) -> int:
     for result in reversed(results) if options.folders else ():
         timings.absorb(learned, timings.timings_in(result))
     committed = timings.or_none(timings.read_committed, root, warn)
-    estimates = cache(lambda group: Estimates(learned, committed, hardware=group))
+    estimates = by_group(learned, committed)
     machine = find_machine(os.environ)
     jobs = [job for tier in tiers for job in jobs_of(project, project.tiers[tier])]
     found = survey(project, machine, Request(no_venv=call.no_venv), jobs)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NoReturn
 
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.project import Project
-from nox_tiers.records.wording import suggest
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,3 @@ class Parser(argparse.ArgumentParser):
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         raise HelpShown
-
-
-def check_name(option: str, name: str, known: Collection[str]) -> None:
-    if name not in known:
-        raise UserError(f'{option}: "{name}" is not declared; {suggest(name, known)}')

@@ -13,7 +13,7 @@ from nox_tiers.buildkite import agent, pipeline
 from nox_tiers.buildkite.build import Build, tiers_for
 from nox_tiers.buildkite.rendering import Settings, Step
 from nox_tiers.buildkite.steps import JobStep, decide_steps, raw_steps, steps_of
-from nox_tiers.commands.arguments import Call, Parser, check_name
+from nox_tiers.commands.arguments import Call, Parser
 from nox_tiers.commands.preparing import warn
 from nox_tiers.planning.changes import Changes, Decision
 from nox_tiers.planning.estimates import Estimates
@@ -21,7 +21,7 @@ from nox_tiers.planning.jobs import jobs_of
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.paths import slug
 from nox_tiers.records.project import HardwareSpec, Project
-from nox_tiers.records.wording import listing
+from nox_tiers.records.wording import check_name, listing
 from nox_tiers.reports.text import show, table
 from nox_tiers.results import timings
 from nox_tiers.results.secrets import is_secret

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import fsum
 
 from nox_tiers.records.paths import PathIndex
@@ -74,6 +74,11 @@ class Estimates:
     def imports(self, suite: str) -> float:
         """The part of a start that needs no device: all but the session fixtures."""
         return next((g.imports.get(suite, 0.0) for g in self._groups if suite in g.starts), 0.0)
+
+
+def by_group(*sources: Timings) -> Callable[[str], Estimates]:
+    """For each hardware group's name, its estimates. Earlier sources are trusted more."""
+    return cache(lambda group: Estimates(*sources, hardware=group))
 
 
 def _mean(times: Collection[float]) -> float:

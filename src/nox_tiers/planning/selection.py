@@ -13,7 +13,7 @@ from nox_tiers.records.job import Job, Placement, Request
 from nox_tiers.records.machine import Machine
 from nox_tiers.records.project import Project
 from nox_tiers.records.vendors import words_of
-from nox_tiers.records.wording import listing, suggest
+from nox_tiers.records.wording import check_name, listing
 
 
 def select_jobs(project: Project, request: Request) -> list[Job]:
@@ -42,8 +42,8 @@ def _check_names(project: Project, request: Request) -> None:
         ("--hardware", [request.hardware], project.hardware or ["local"]),
     ):
         for name in names:
-            if name is not None and name not in known:
-                raise UserError(f'{option}: "{name}" is not declared; {suggest(name, known)}')
+            if name is not None:
+                check_name(option, name, known)
 
 
 def _first_that_applies(

@@ -39,6 +39,7 @@ class Role:
         self.strays = Strays()
         self.maxfail = 0
         self._status = int(pytest.ExitCode.INTERNAL_ERROR)
+        self._tests = 0
         self._pid = os.getpid()
         self._log = os.dup(1)
         self._sent_captures = False
@@ -84,8 +85,12 @@ class Role:
 
     def done(self) -> int:
         """All that is left is the interpreter's exit, so any other status than 0 is its fault."""
-        self.send(Done(self._status))
+        self.send(Done(self._status, self._tests))
         return 0
+
+    @pytest.hookimpl(specname="pytest_itemcollected")
+    def pytest_count_item(self) -> None:
+        self._tests += 1
 
     def configure_options(self, config: pytest.Config) -> None:
         """Runs before xdist reads its options."""

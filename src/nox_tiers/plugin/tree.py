@@ -46,6 +46,7 @@ class Tree:
     ) -> None:
         self._ids, self._wanted, self._importing = ids, wanted, importing
         self._folders: dict[pytest.Collector, pytest.CollectReport] = {}
+        self._on_the_way: set[Path] = set()  # folders that are walked only to reach others
         self._forced: str | None = None
         self.put_off: dict[str, dict[type, pytest.Collector]] = {}
         self.problems: dict[str, pytest.CollectReport] = {}
@@ -59,12 +60,21 @@ class Tree:
         # A folder that is collected twice loses its conftest's fixtures in some pytest releases.
         if collector in self._folders:
             return self._folders[collector]
+        if isinstance(collector, pytest.Directory) and not any(
+            map(collector.session.isinitpath, (collector.path, *collector.path.parents))
+        ):
+            self._on_the_way.add(collector.path)
         if isinstance(collector, pytest.File) and not self._imports(
             file := self._ids.of(collector)
         ):
             self.put_off.setdefault(file, {})[type(collector)] = collector
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
         return None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """pytest never asks about a named path. It would make a node of each of its neighbours."""
+        return collection_path.parent in self._on_the_way or None
 
     def _imports(self, file: str) -> bool:
         return file == self._forced or self._wanted(file)

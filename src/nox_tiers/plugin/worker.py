@@ -84,6 +84,8 @@ class Worker(Role):
 
     def configure_options(self, config: pytest.Config) -> None:
         config.stash[MODEL_SOURCE] = self._get_model
+        if not self._work.alone:  # the controller's log has it, and it is slow to make
+            config.option.no_header = True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:

@@ -56,6 +56,8 @@ class Nodes:
         self._manager = NodeManager(config, specs=["popen"] * most)
         self._manager.group = self._group = _Group(execmodel=_EXECMODEL)
         self._running: dict[object, tuple[str, Any] | None] = {}
+        if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.showfspath = False  # as under xdist: else a line for each change of worker
         config.hook.pytest_xdist_setupnodes(config=config, specs=self._manager.specs)
 
     def __len__(self) -> int:

@@ -116,6 +116,7 @@ class Summary(NamedTuple):
 
 class Done(NamedTuple):
     status: int  # pytest's
+    tests: int  # that it collected
 
 
 # From a controller.

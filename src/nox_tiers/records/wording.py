@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection, Iterable
 
+from nox_tiers.records.errors import UserError
+
 
 def listing(names: Iterable[str], most: int = 12) -> str:
     every = list(names)
@@ -23,6 +25,11 @@ def suggest(name: str, known: Collection[str]) -> str:
     if close := closest(name, known):
         return f'did you mean "{close}"?'
     return f"the choices are {listing(known)}" if known else "none is declared in sessions/"
+
+
+def check_name(option: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise UserError(f'{option}: "{name}" is not declared; {suggest(name, known)}')
 
 
 def shorten(text: str, most: int) -> str:

@@ -22,7 +22,7 @@ from nox_tiers.records.project import STATE_FOLDER
 from nox_tiers.records.units import GIB, show_duration
 from nox_tiers.runner import variables
 from nox_tiers.runner.context import Context
-from nox_tiers.runner.processes import EXIT_SECONDS
+from nox_tiers.runner.processes import exit_limit
 
 _LEAST_IMPORT_SECONDS = 30.0  # an engine's imports alone may outlast a short test_timeout
 _RAM_FLOOR = 2 * GIB
@@ -170,7 +170,7 @@ class Collector:
             return answer
         if order.workers:
             return answer, child
-        context.processes.finish_later(child, EXIT_SECONDS)
+        context.processes.finish_later(child, exit_limit(len(answer.tests)))
         return answer, None
 
     async def _follow(self, child: Child) -> Manifest | Verdict:
@@ -183,7 +183,7 @@ class Collector:
                 file = self.at_work[child] = message.file
                 child.mark_output(message.log_size)
             elif isinstance(message, Done):
-                status, limit = message.status, EXIT_SECONDS
+                status, limit = message.status, exit_limit(message.tests)
             elif message is None:
                 hung = status is None
                 child.end(End("dump_stacks"))

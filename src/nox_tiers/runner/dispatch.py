@@ -186,6 +186,15 @@ class Dispatch:
         if self._lost_files >= _FILES_THAT_CANNOT_START:
             self.stop("its workers cannot start")
 
+    def no_more_spares(self, what: str) -> None:
+        """A spare's imports may have met the test that had its devices; a plain worker decides."""
+        self.unobtrusive = False
+        if not self.stopped:
+            self.context.recorder.note(
+                f"{self.job.key}: having started before its devices were free, {what}; later "
+                "workers waited for theirs"
+            )
+
     def refuse(self, message: str) -> None:
         """Every test that is left is an error, for the same reason."""
         self.stop(message, outcome="error")

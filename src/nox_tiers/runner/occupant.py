@@ -38,6 +38,7 @@ class Occupant:
         self.timed_out: str | None = None  # what limit it passed
         self.interrupted = False
         self.is_starting = False
+        self.began_as_spare = seat.ahead_of is not None
         self._span = ExitStack()
 
     async def work(self) -> None:
@@ -64,7 +65,7 @@ class Occupant:
 
     @property
     def is_spare(self) -> bool:
-        return self.seat.ahead_of is not None and self.late_lease is None
+        return self.began_as_spare and self.late_lease is None
 
     def take_devices(self, lease: Held) -> None:
         self.late_lease = lease

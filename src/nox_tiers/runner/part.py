@@ -20,7 +20,7 @@ from nox_tiers.runner.collector import Collector, command_manifest, deadline_in
 from nox_tiers.runner.context import Context
 from nox_tiers.runner.dispatch import Dispatch
 from nox_tiers.runner.model_supply import ModelSupply
-from nox_tiers.runner.processes import EXIT_SECONDS
+from nox_tiers.runner.processes import exit_limit
 
 _REPORTING_SECONDS = 600.0  # for a controller's plugins to write their reports
 
@@ -179,7 +179,7 @@ class PartRun(Dispatch):
             if isinstance(message, Finish):
                 deadline = deadline_in(_REPORTING_SECONDS)
             elif isinstance(message, Done):
-                deadline, status = deadline_in(EXIT_SECONDS), message.status
+                deadline, status = deadline_in(exit_limit(message.tests)), message.status
             elif isinstance(message, Summary) and self._ran_tests:
                 self.show_summary(controller.log, message)
             elif message is None:

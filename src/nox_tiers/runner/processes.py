@@ -18,7 +18,12 @@ from nox_tiers.runner.interpreter import recipe_for
 T = TypeVar("T")
 
 EXIT_SECONDS = 10.0  # for the interpreter to exit, once pytest is done
+_EXIT_SECONDS_A_TEST = 0.0005  # it frees each test's item and reports
 _IDLE_TEMPLATES = 2
+
+
+def exit_limit(tests: int) -> float:
+    return EXIT_SECONDS + _EXIT_SECONDS_A_TEST * tests
 
 
 class Processes:

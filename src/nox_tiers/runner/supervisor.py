@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from nox_tiers.planning.estimates import Estimates
+from nox_tiers.planning.estimates import by_group
 from nox_tiers.planning.jobs import jobs_of
 from nox_tiers.planning.rivals import Rival
 from nox_tiers.planning.selection import prerequisites
@@ -74,8 +74,8 @@ class Supervisor:
             Downloads(project, processes, recorder, plan.out / "logs"),
             host,
             Scheduler(plan.machine, host, recorder, serial=request.serial),
-            estimates=cache(lambda group: Estimates(plan.learned, plan.committed, hardware=group)),
-            shard_estimates=cache(lambda group: Estimates(plan.committed, hardware=group)),
+            estimates=by_group(plan.learned, plan.committed),
+            shard_estimates=by_group(plan.committed),
             carried=plan.carried,
             tier_jobs=cache(self._jobs_by_suite),
             needed_environments=[

@@ -1,0 +1,78 @@
+"""What a worker's exit means: for the test that it was running, for its part, or for nobody."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nox_tiers.planning.routing import Admitted
+from nox_tiers.processes.launcher import describe_exit
+from nox_tiers.processes.orders import Exited
+from nox_tiers.records.outcomes import Outcome
+from nox_tiers.runner.feed import Feed
+from nox_tiers.runner.occupant import Occupant
+
+Phase = Literal["starting", "importing", "testing", "idle", "tearing down", "finishing", "exiting"]
+
+
+@dataclass
+class Trail:
+    """How far a worker has got."""
+
+    feed: Feed
+    phase: Phase = "starting"
+    reached_a_file: bool = False
+    test_start: float = 0.0
+    tries: int = 0  # of the running test
+    last: Admitted | None = None  # to have ended
+    strays: tuple[int, ...] = ()
+    status: int | None = None  # pytest's
+
+
+def judge_exit(worker: Occupant, trail: Trail, exited: Exited, output: str) -> None:
+    _report_leaks(worker, trail, exited)
+    if trail.phase != "exiting" or exited.status != 0 or worker.timed_out:
+        _judge_death(worker, trail, exited, output)
+    elif trail.status and not worker.tally.failures:
+        worker.tally.fault(f"pytest in {worker.name} ended with {trail.status}:\n{output}")
+
+
+def _report_leaks(worker: Occupant, trail: Trail, exited: Exited) -> None:
+    if trail.phase == "testing":
+        worker.report_leftovers(trail.feed.current().test.file, exited.leftovers)
+    elif trail.last:
+        sure = any(each.pid in trail.strays for each in exited.leftovers) or worker.seat.chunk
+        culprit = trail.last.test.file if sure else f"a session fixture of {worker.part.job.key}"
+        worker.report_leftovers(culprit, exited.leftovers)
+
+
+def _judge_death(worker: Occupant, trail: Trail, exited: Exited, output: str) -> None:
+    part, tally = worker.part, worker.tally
+    outcome: Outcome = "timed_out" if worker.timed_out else "crashed"
+    if worker.timed_out:
+        how = f"timed out at {worker.timed_out}"
+    elif trail.status is not None and exited.status == 0:
+        how = "left pytest early"
+    else:
+        how = describe_exit(exited)
+    cause = f"{'Timeout' if worker.timed_out else 'Crashed'}: its worker, {worker.name}, {how}"
+    if trail.phase == "testing":
+        test, message = trail.feed.current(), f"{cause}.\n{output}".strip()
+        row = worker.row(test, outcome, message, trail.test_start, attempts=trail.tries)
+        if not part.stopped and tally.may_rerun(test.test, row, f"{cause} ({outcome})"):
+            tally.try_again(row)
+        else:
+            tally.record(row)
+    elif worker.began_as_spare and not trail.last:
+        part.no_more_spares(f"{worker.name} {how}")
+    elif trail.phase == "tearing down":
+        message = f"{cause}, in the teardown of session fixtures.\n{output}".strip()
+        tally.blame(trail.last and trail.last.test.id, outcome, message)
+    elif trail.phase in ("starting", "importing") and not trail.feed.progressed:
+        if not part.stopped:
+            message = f"{cause}, before any test.\n{output}"
+            part.could_not_begin(trail.reached_a_file, trail.feed.unfinished(), outcome, message)
+    else:
+        when = "as it exited" if trail.phase in ("finishing", "exiting") else "between tests"
+        after = f", after {trail.last.test.id}" if trail.last else ""
+        tally.fault(f"worker {worker.name} {how} {when}{after}\n{output}".strip())

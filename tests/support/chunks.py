@@ -1,0 +1,23 @@
+"""Small states for the policy."""
+
+from itertools import accumulate
+
+from nox_tiers.planning.state import Batch, Chunk, Lane, State
+
+CAPACITY = 80
+
+
+def lane(devices=1, memory=0, pool=4, **more):
+    return Lane(None, tuple(range(pool)), devices, memory, **more)
+
+
+def chunk(on, *times, setup=0.0, splits=False):
+    cuts = range(1, len(times)) if splits else ()
+    elapsed = [0.0, *accumulate(times)]
+    return Chunk.whole(Batch(on, "file", [None] * len(times), elapsed, setup, cuts, measured=True))
+
+
+def state_of(*chunks, devices=4):
+    state = State([CAPACITY] * devices)
+    state.add(chunks)
+    return state
