@@ -1,9 +1,10 @@
-"""Kill workers, controllers and downloaders at random while three runs share two devices.
+"""Kill workers, controllers and downloaders at random while runs share two devices.
 
     python benchmarks/chaos.py --rounds 200 --seed 0 --jobs 1
 
 Round N uses the seed `--seed` + N, which fixes its tests, victims and delays, though not the
-machine's timing. The folder of a round with a fault is kept.
+machine's timing. Two rounds in three have three runs; the third has one, which can start spares.
+The folder of a round with a fault is kept.
 """
 
 import argparse
@@ -34,19 +35,19 @@ ODDS = {"worker": (0.35, 0.25), "controller": (0.2, 1.2), "downloader": (0.5, 0.
 
 
 class Run:
-    def __init__(self, name, project, seed):
+    def __init__(self, name, project, seed, files):
         self.name, self.tests, self.kills = name, [], Counter()
         self._seed, self._seen, self._met = seed, set(), Counter()
         self._doomed = []
         chance = random.Random(f"{seed} {name}")
         self.has_failure = chance.random() < 0.15
         self.reruns = chance.choice([0, 1, 2])
-        self._write_tests(project, chance)
+        self._write_tests(project, chance, files)
 
-    def _write_tests(self, project, chance):
+    def _write_tests(self, project, chance, files):
         demands = [(1, 30), (1, 45), (2, 30), (1, None), (2, None)]
         failing = (chance.randrange(2), chance.randrange(3)) if self.has_failure else None
-        for file, (devices, gib) in enumerate(chance.sample(demands, 2)):
+        for file, (devices, gib) in enumerate(chance.sample(demands, files)):
             path = f"tests/{self.name}/test_{self.name}{file}.py"
             memory = f', memory="{gib}GiB"' if gib else ""
             lines = ["import pytest", f"pytestmark = pytest.mark.devices({devices}{memory})"]
@@ -113,8 +114,9 @@ def play(seed):
     """Returns the round's totals and its faults."""
     folder = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-"))
     project = Project(folder)
-    runs = [Run(name, project, seed) for name in RUNS]
-    suites = [f'Suite("{name}", paths=["tests/{name}"])' for name in RUNS]
+    names, files = (RUNS, 2) if seed % 3 else (RUNS[:1], 5)
+    runs = [Run(name, project, seed, files) for name in names]
+    suites = [f'Suite("{name}", paths=["tests/{name}"])' for name in names]
     project.declare(f'l2 = Tier("l2")\ntiny = Model("{MODEL}")\nsuites = [{", ".join(suites)}]')
     project.write("conftest.py", (HERE / "chaos_witness.py").read_text())
     project.devices(f"2xH100:{DEVICE_GIB}GiB")

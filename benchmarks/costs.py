@@ -122,6 +122,11 @@ def idle(project):
 
 
 def planning(_):
+    for files in (400, 5000):  # the most that are searched over, and many more
+        plan_files(files, 100_000 // files)
+
+
+def plan_files(count, tests_each):
     import random
 
     from nox_tiers.devices.inventory import find_machine
@@ -137,8 +142,10 @@ def planning(_):
 
     dice, tests, files = random.Random(0), [], {}
     demands = [Demand(1), Demand(2), Demand(4), Demand(8), Demand(1, 8 << 30), Demand(1, 20 << 30)]
-    for file in (f"tests/test_{number}.py" for number in range(5000)):
-        files[file] = FileTimings(30, {f"test_{n}": dice.expovariate(0.1) for n in range(20)})
+    for file in (f"tests/test_{number}.py" for number in range(count)):
+        files[file] = FileTimings(
+            30, {f"test_{n}": dice.expovariate(0.1) for n in range(tests_each)}
+        )
         demand = dice.choice(demands)
         tests += [Test(f"{file}::{name}", file, demand) for name in files[file].tests]
     project = Declared(Path(), {"l2": TierSpec("l2")})
@@ -154,7 +161,9 @@ def planning(_):
     )
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     seconds = time.perf_counter() - began
-    print(f"planning 100,000 tests for 64 devices: {seconds:.1f} s, {memory:.0f} MB")
+    print(
+        f"planning 100,000 tests in {count} files for 64 devices: {seconds:.1f} s, {memory:.0f} MB"
+    )
 
 
 def preload(project):

@@ -11,9 +11,9 @@ import random
 from itertools import accumulate
 from statistics import fmean
 
+from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.policy import settle
 from nox_tiers.planning.state import Batch, Chunk, Lane, Retire, Split, Start, State, Wait
-from nox_tiers.runner.ordering import Ordering
 
 MEMORY, START, EXIT = 80, 5.0, 1.0
 

@@ -4,10 +4,10 @@ import pytest
 from support.chunks import chunk, lane, state_of
 
 from nox_tiers.planning import foresight
+from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.policy import decide, settle
 from nox_tiers.planning.simulation import simulate
 from nox_tiers.planning.state import Others, Start
-from nox_tiers.runner.ordering import Ordering
 
 
 def anyone(_):
@@ -88,4 +88,16 @@ def test_the_search_stops_where_there_is_nothing_to_gain():
     ordering.heed(chunk(on, 0.2), pace=2)
     assert not ordering.wants_time()
     ordering.heed(chunk(on, 20), pace=2)
+    assert ordering.wants_time()
+
+
+def test_the_search_waits_until_a_slice_is_enough_to_try_an_order():
+    lanes = [lane(width, pool=64) for width in (1, 3, 7)]
+    state = state_of(*(chunk(lanes[n % 3], 10 + n) for n in range(399)), devices=64)
+    ordering = Ordering(state)
+    ordering.start_over()
+    ordering.before_deciding()
+    ordering.search_a_little()
+    assert not ordering.wants_time()
+    state.reorder(state.order()[-40:])
     assert ordering.wants_time()

@@ -152,7 +152,7 @@ def test_a_search_keeps_every_test_once_and_never_makes_the_plan_worse():
         chunks = random_chunks(random.Random(seed), 4)
         state = state_of(*chunks)
         before, _ = simulate(state.with_order(chunks))
-        order, end, _ = search.improve(state, 1500)
+        order, end, *_ = search.improve(state, 1500)
         tests = Counter((each.batch, at) for each in order for at in range(each.start, each.stop))
         assert tests == Counter((each.batch, at) for each in chunks for at in range(each.stop))
         assert end == simulate(state.with_order(order))[0] <= before * 1.02

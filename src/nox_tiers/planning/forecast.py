@@ -10,6 +10,7 @@ from typing import NamedTuple
 from nox_tiers.planning import search
 from nox_tiers.planning.batches import lane_for, make_batches
 from nox_tiers.planning.estimates import Estimates
+from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.routing import Admitted
 from nox_tiers.planning.selection import prerequisites
 from nox_tiers.planning.simulation import simulate
@@ -17,6 +18,8 @@ from nox_tiers.planning.state import Action, Assign, Chunk, Seat, Split, Start, 
 from nox_tiers.records.job import Part, Placement
 from nox_tiers.records.machine import Machine
 from nox_tiers.records.project import Project
+
+_MOST_SLICES = 25  # a run has time for more, but someone is waiting for this answer
 
 
 class Load(NamedTuple):
@@ -76,14 +79,20 @@ def forecast(
             )
             state.add(map(Chunk.whole, make_batches(load.tests, job.suite, known, lane_of)))
         if thorough:
-            effort = search.plan(state)
-            state.reorder(
-                search.improve(state, effort // 4, seed=1).order if effort else state.order()
-            )
+            _search_as_a_run_would(state)
         else:
             state.reorder(search.widest_first(state))
         result.seconds = simulate(state, watch=partial(_note, result.slots, {}, machine))[0]
     return result
+
+
+def _search_as_a_run_would(state: State) -> None:
+    ordering = Ordering(state)
+    ordering.start_over()
+    ordering.before_deciding()
+    for _ in range(_MOST_SLICES):
+        if ordering.wants_time():
+            ordering.search_a_little()
 
 
 def _note(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from math import inf
 
@@ -78,21 +78,30 @@ class _Room:
         self.idle: list[Seat] = []
         self.spares = [spare for spare in state.spares if not spare.leaving]
         self.busy: list[tuple[float, Lane, Sequence[int]]] = []
-        self.live: Counter[Hashable] = Counter()
-        self.working: Counter[Hashable] = Counter()
+        self.live: dict[Hashable, int] = defaultdict(int)
+        self.working: dict[Hashable, int] = defaultdict(int)
         self.seats = len(state.seats)
         self.closed = state.others.exclusive
         self.reserved: Sequence[int] | None = None
         self.reserved_from = inf
-        for seat in state.seats.values():
-            self._take(self.free, self.live, seat.lane, seat.devices)
-            if seat.chunk:
-                self._occupy(seat.lane, seat.devices, seat.free_at)
+        free, soon = self.free, self.soon
+        for seat in state.seats.values():  # `_take` and `_occupy` in one: simulations live here
+            lane, busy = seat.lane, seat.chunk is not None
+            for device in seat.devices:
+                size = lane.memory or capacity[device]
+                free[device] -= size
+                soon[device] -= size * busy
+            for name, _ in lane.quotas:
+                self.live[name] += 1
+                self.working[name] += busy
+            if busy:
+                self.busy.append((seat.free_at, lane, seat.devices))
+                self.closed |= lane.exclusive
             elif not seat.leaving:
                 self.idle.append(seat)
 
     def _take(
-        self, room: list[int], counts: Counter[Hashable], lane: Lane, devices: Sequence[int]
+        self, room: list[int], counts: dict[Hashable, int], lane: Lane, devices: Sequence[int]
     ) -> None:
         for device in devices:
             room[device] -= lane.memory or self.capacity[device]
@@ -138,7 +147,7 @@ class _Room:
         """Find room for the chunk at this position. Returns the next position worth a try."""
         waiting = queue[position]
         lane = waiting.chunk.batch.lane
-        if any(self.working[name] >= most for name, most in lane.quotas):
+        if lane.quotas and any(self.working[name] >= most for name, most in lane.quotas):
             return len(queue)
         others = self.state.others
         if self.closed or (lane.exclusive and (self.busy or others.present)):

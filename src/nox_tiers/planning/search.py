@@ -66,6 +66,7 @@ class Found(NamedTuple):
     order: list[Chunk]
     end: float
     saving: float  # seconds, against the order that the search began with
+    tries: int
 
 
 def improve(state: State, effort: int, seed: int = 0) -> Found:
@@ -75,19 +76,19 @@ def improve(state: State, effort: int, seed: int = 0) -> Found:
     dice = random.Random(seed)
     starts = _rules_of_thumb(state) if seed == 0 else iter(())
     current, current_end = best, best_end
-    first_end = best_end
+    first_end, tries = best_end, 0
     while best and spent < effort and best_end < inf:
         order = next(starts, None) or _changed(current, dice)
         margin = _WORTHWHILE * (best_end - state.now)
         # Now and then a slightly worse order is the way to a better one.
         bar = current_end + margin * dice.expovariate(0.5) - margin * (len(order) - len(current))
         end, steps = simulate(state.with_order(order), give_up_at=bar)
-        spent += steps + len(order) // 8
+        spent, tries = spent + steps + len(order) // 8, tries + 1
         if end <= bar:
             current, current_end = order, end
             if end + margin * len(order) < best_end + margin * len(best):
                 best, best_end = order, end
-    return Found(best, best_end, first_end - best_end)
+    return Found(best, best_end, first_end - best_end, tries)
 
 
 def _changed(order: Sequence[Chunk], dice: random.Random) -> list[Chunk]:

@@ -11,6 +11,7 @@ from typing import Protocol, cast
 from nox_tiers.devices.cpu import available_memory
 from nox_tiers.devices.ledger import Held
 from nox_tiers.planning import foresight
+from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.policy import settle
 from nox_tiers.planning.state import (
     Assign,
@@ -29,7 +30,6 @@ from nox_tiers.records.machine import Machine
 from nox_tiers.records.units import parse_duration, show_duration
 from nox_tiers.records.wording import listing
 from nox_tiers.runner.host import Host
-from nox_tiers.runner.ordering import Ordering
 from nox_tiers.runner.recorder import Recorder
 
 _POLL_SECONDS = 0.25  # for what no message announces: other runs, and tests that overrun

@@ -1,6 +1,8 @@
-"""When, and how hard, a live run searches for a better order."""
+"""When, and how hard, a run searches for a better order."""
 
 from __future__ import annotations
+
+from math import inf
 
 from nox_tiers.planning import search
 from nox_tiers.planning.state import Chunk, State
@@ -19,6 +21,7 @@ class Ordering:
         self._state = state
         self._stale = self._worth_it = False
         self._effort = self._fruitless = self._seed = 0
+        self._most_chunks = inf
 
     def start_over(self) -> None:
         self._stale = True
@@ -27,7 +30,7 @@ class Ordering:
         if self._stale:
             self._stale = False
             self._effort, self._fruitless, self._seed = search.plan(self._state), 0, 0
-            self._worth_it = self._effort > 0
+            self._worth_it, self._most_chunks = self._effort > 0, inf
 
     def heed(self, chunk: Chunk, pace: float) -> None:
         """Search again once a chunk has proved its estimate wrong."""
@@ -36,12 +39,16 @@ class Ordering:
             self._effort, self._fruitless = max(self._effort, 4 * _SLICE), 0
 
     def wants_time(self) -> bool:
-        return self._effort > 0 and bool(self._state.queues)
+        chunks = sum(map(len, self._state.queues.values()))
+        return self._effort > 0 and 0 < chunks <= self._most_chunks
 
     def search_a_little(self) -> None:
         state = self._state
         self._seed += 1
         found = search.improve(state, _SLICE, self._seed)
+        if not found.tries:  # one simulation took the whole slice; the end matters most anyway
+            self._most_chunks = len(found.order) / 2
+            return
         state.reorder(found.order)
         self._effort -= _SLICE
         self._fruitless = 0 if found.saving > _LEAST_GAIN else self._fruitless + _SLICE
