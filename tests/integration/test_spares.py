@@ -30,7 +30,9 @@ def witness(project):
 
 
 def write_files(project, witness, more="", body=AWAIT_IMPORT):
-    witness.write("tests/test_a.py", test_first=("", f"{body}; signal('ended')"))
+    # With no timings, the file with more tests goes first.
+    padding = {f"test_pad{number}": "" for number in range(more.count("def test_"))}
+    witness.write("tests/test_a.py", **padding, test_first=("", f"{body}; signal('ended')"))
     project.write("tests/test_b.py", IMPORT.format(more=more))
 
 
@@ -43,8 +45,8 @@ def test_the_next_file_is_imported_during_a_test_and_runs_only_after_it(project,
     assert overlapping([first, second]) == []
     assert first.env["NOX_TIERS_PORT"] != second.env["NOX_TIERS_PORT"]
     assert run.row("test_second")["devices"] == second.devices == ["0"]
-    starts = [span for span in run.result["runs"][0]["spans"] if span["activity"] == "start"]
-    assert [span["devices"] for span in starts] == [["0"], []]
+    spans = {span["activity"]: span for span in run.result["runs"][0]["spans"]}
+    assert (spans["start"]["devices"], spans["spare"]["devices"]) == (["0"], [])
 
 
 @pytest.mark.parametrize(
@@ -53,14 +55,25 @@ def test_the_next_file_is_imported_during_a_test_and_runs_only_after_it(project,
         ("import sys, unittest.mock as m; sys.modules['torch'] = m.Mock()", "", ""),
         ("import subprocess; server = subprocess.Popen(['sleep', '60'])", "", ""),
         ("", "def pytest_sessionstart(): pass", ""),
+        ("", "from hooks import pytest_sessionfinish", ""),
+        ("def test_other(): early and pytest.skip('no memory is free')", "", ""),
         ("", "", "parallel=1"),
         ("", "", "exclusive=True"),
     ],
-    ids=["starts CUDA", "starts a process", "session hook", "parallel", "exclusive"],
+    ids=[
+        "starts CUDA",
+        "starts a process",
+        "session hook",
+        "imported hook",
+        "skips in a body",
+        "parallel",
+        "exclusive",
+    ],
 )
 def test_imports_that_could_disturb_a_test_wait_their_turn(project, witness, more, conftest, suite):
     project.declare(f'l2 = Tier("l2")\nsuite = Suite("all", isolate="file", {suite})')
     project.write("tests/conftest.py", conftest)
+    project.write("hooks.py", "def pytest_sessionfinish(): pass")
     write_files(project, witness, more, body="time.sleep(1.5)")
     assert_passed(project.run())
     assert witness.take_by_name()["test_second"].notes == {"early": False}
@@ -71,7 +84,7 @@ def test_imports_that_could_disturb_a_test_wait_their_turn(project, witness, mor
     [
         "if early: os._exit(3)",
         "if early: raise RuntimeError('out of memory')",
-        "if early: pytest.skip('no memory is free', allow_module_level=True)",
+        "if early: pytest.importorskip('absent')",
         "pytestmark = pytest.mark.skipif(early, reason='no memory is free')",
     ],
     ids=["crash", "error", "module skip", "skip mark"],
@@ -84,6 +97,80 @@ def test_what_goes_wrong_only_beside_another_test_costs_no_test(project, witness
     assert run.row("test_second")["attempts"] == 1
     assert witness.take_by_name()["test_second"].notes == {"early": False}
     assert "started before its devices were free" in run.stdout
+
+
+def test_an_xfail_condition_that_holds_only_in_a_spare_excuses_nothing(project, witness):
+    write_files(project, witness, "@pytest.mark.xfail(early, reason='busy')\ndef test_bad(): 1 / 0")
+    run = project.run()
+    assert (run.returncode, run.outcomes["test_bad"]) == (1, "failed")
+    assert "started before its devices were free" in run.stdout
+
+
+def test_a_skip_that_is_tried_again_leaves_its_file_whole_and_its_teardown_judged(project, witness):
+    more = """
+state = []
+
+@pytest.fixture(scope="module")
+def server():
+    yield
+    raise RuntimeError("it would not stop")
+
+def test_sets(server): state.append(1)
+@pytest.mark.skipif(in_worker, reason="not under xdist")
+def test_skips(): pass
+def test_reads(): assert state
+"""
+    write_files(project, witness, more)
+    run = project.run()
+    assert [run.outcomes[f"test_{name}"] for name in ("sets", "skips", "reads", "second")] == [
+        "passed",
+        "skipped",
+        "passed",
+        "error",
+    ]
+    assert "started before its devices were free" in run.stdout
+
+
+def test_a_spare_that_waits_uses_up_none_of_its_suites_time(project, witness):
+    project.declare("""
+        l2 = Tier("l2")
+        a = Suite("a", paths=["tests/test_a.py"])
+        b = Suite("b", paths=["tests/test_b.py"])
+    """)
+    more = """
+if in_worker: wait_for(lambda: list(FOLDER.glob("ended.*")))
+else: wait_for(lambda: list(FOLDER.glob("running.*")))
+"""
+    write_files(project, witness, more, body=f"signal('running'); {AWAIT_IMPORT}; time.sleep(2)")
+    run = project.run()
+    assert_passed(run)
+    spans = [span for span in run.result["runs"][0]["spans"] if span["suite"] == "b"]
+    others = sum(span["end"] - span["start"] for span in spans if span["activity"] != "spare")
+    [clock] = [suite["seconds"] for suite in run.result["suites"] if suite["name"] == "b"]
+    assert any(span["activity"] == "spare" for span in spans)
+    assert clock <= others + 0.01
+
+
+def test_a_spare_gives_up_a_lock_that_a_worker_with_the_device_needs(project, witness):
+    project.declare("""
+        l2 = Tier("l2")
+        a = Suite("a", paths=["tests/test_a.py"], parallel=1)
+        b = Suite("b", paths=["tests/test_b.py"])
+    """)
+    lock = """
+import fcntl, os
+from witness import *
+if "PYTEST_XDIST_WORKER" in os.environ:
+    signal("locking")
+    fcntl.flock(held := open("gpu.lock", "w"), fcntl.LOCK_EX)
+"""
+    project.write("tests/conftest.py", lock)
+    crash = "signal('running'); wait_for(lambda: len(list(FOLDER.glob('locking.*'))) > 1)"
+    witness.write("tests/test_a.py", test_crash=("", f"{crash}; os._exit(1)"), test_after="")
+    wait = "from witness import *\nwait_for(lambda: list(FOLDER.glob('running.*')))"
+    project.write("tests/test_b.py", f"{wait}\ndef test_b(): pass")
+    expected = {"test_crash": "crashed", "test_after": "passed", "test_b": "passed"}
+    assert project.run().outcomes == expected
 
 
 def test_a_failure_under_x_leaves_the_spare_unused(project, witness):

@@ -10,7 +10,7 @@ from nox_tiers.planning.simulation import simulate
 from nox_tiers.planning.state import Others, Start
 
 
-def anyone(_):
+def anyone(*_):
     return True
 
 

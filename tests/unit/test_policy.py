@@ -86,9 +86,9 @@ class World:
             self.tickets[id(run)] = waits[0]
         else:
             self.tickets.pop(id(run), None)
-        for spare in foresight.needless(run, bool):
+        for spare in foresight.needless(run, lambda *_: True):
             run.spares.remove(spare)
-        if self.dice.random() < 0.3 and (start := foresight.next_spare(run, bool)):
+        if self.dice.random() < 0.3 and (start := foresight.next_spare(run, lambda *_: True)):
             run.add_spare(start.waiting.chunk.batch, start.devices)
         self.check()
         return len(actions) > len(waits) or ticket != self.tickets.get(id(run))
@@ -186,6 +186,12 @@ def test_a_gap_before_a_wide_test_is_filled_only_by_what_ends_in_time():
     began = starts_of(state_of(long, wide, too_long, short))
     assert began[short.batch] == 0
     assert began[wide.batch] < 11 < began[too_long.batch]
+
+
+def test_a_simulation_spaces_out_starts_on_a_shared_device():
+    shared = lane(memory=10, pool=1, start_gap=2)
+    state = state_of(*(chunk(shared, 1) for _ in range(4)), devices=1)
+    assert simulate(state)[0] == 7
 
 
 def test_a_run_yields_a_device_that_an_earlier_run_waits_for():

@@ -48,6 +48,7 @@ def lane_for(
         devices=claim.devices,
         memory=claim.memory if claim.shared else 0,
         reserve=job.hardware.reserve if claim.shared else 0,
+        start_gap=job.hardware.start_gap if claim.shared else 0.0,
         quotas=tuple(quotas),
         exclusive=job.suite.exclusive,
         reusable=serial or not job.suite.isolate,

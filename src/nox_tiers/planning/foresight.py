@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from nox_tiers.planning.simulation import simulate
@@ -15,14 +15,17 @@ _MOST_SPARES = 16
 _CAUTION = 2  # a start may take this many times as long as estimated
 
 
-def spares_at_once(state: State) -> int:
-    """Half the cores are left to running tests, and to starts that cannot wait."""
-    return max(1, len(state.starters) // 2)
+Allowed = Callable[[Lane, Sequence[int]], bool]  # whether a spare may be on these devices
 
 
-def next_spare(state: State, allowed: Callable[[Lane], bool]) -> Start | None:
+def importers(state: State, testing: int) -> int:
+    """How many workers may be starting at once, so that each running test keeps a core."""
+    return max(1, len(state.starters) - testing)
+
+
+def next_spare(state: State, allowed: Allowed) -> Start | None:
     """The soonest start that has no spare, if it is time to begin on those that are coming."""
-    lanes = {lane for lane in state.queues if lane.ahead_seconds is not None and allowed(lane)}
+    lanes = {lane for lane in state.queues if lane.ahead_seconds is not None and allowed(lane, ())}
     # What other runs will leave us cannot be foreseen.
     if not lanes or not state.seats or state.others.present or len(state.spares) >= _MOST_SPARES:
         return None
@@ -40,25 +43,20 @@ def next_spare(state: State, allowed: Callable[[Lane], bool]) -> Start | None:
     soonest, backlog = None, 0.0
     for time, start in cold:
         batch = start.waiting.chunk.batch
-        if batch.lane in lanes and batch not in stranded:
+        if batch.lane in lanes and batch not in stranded and allowed(batch.lane, start.devices):
             soonest = soonest or start
-            backlog += batch.lane.start_seconds / spares_at_once(state)
+            backlog += batch.lane.start_seconds / importers(state, len(state.seats))
             lead = _CAUTION * max(backlog, batch.lane.start_seconds) + INTERVAL_SECONDS
             if time - state.now <= lead:
                 return soonest
     return None
 
 
-def needless(state: State, allowed: Callable[[Lane], bool]) -> list[Seat]:
+def needless(state: State, allowed: Allowed) -> list[Seat]:
     """The others stay, even once the plan has changed: it may well change back."""
 
-    def may_serve(spare: Seat) -> bool:
-        queue = state.queues.get(spare.lane, ())
-        return any(spare.lane.reusable or each.chunk.batch is spare.ahead_of for each in queue)
+    def is_wanted(spare: Seat) -> bool:
+        serves = any(spare.can_serve(each.chunk.batch) for each in state.queues.get(spare.lane, ()))
+        return serves and not state.others.present and allowed(spare.lane, spare.devices)
 
-    return [
-        spare
-        for spare in state.spares
-        if not spare.leaving
-        and (state.others.present or not allowed(spare.lane) or not may_serve(spare))
-    ]
+    return [spare for spare in state.spares if not spare.leaving and not is_wanted(spare)]

@@ -194,12 +194,12 @@ class _Room:
             return False
         free = set(self.fitting(lane, self.free))
         near = [s for s in self.spares if s.lane is lane and set(s.devices).issubset(allowed)]
-        fit = (spare for spare in near if lane.reusable or spare.ahead_of is batch)
+        fit = (spare for spare in near if spare.can_serve(batch))
         if spare := min(fit, key=lambda spare: spare.ahead_of is not batch, default=None):
             self.spares.remove(spare)
             devices = spare.devices
         elif near and any(
-            other.ahead_of is later.chunk.batch
+            other.can_serve(later.chunk.batch)
             for later in queue[position + 1 : _BACKFILL_DEPTH]
             for other in near
         ):

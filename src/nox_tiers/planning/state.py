@@ -34,6 +34,7 @@ class Lane:
     reusable: bool = True
     start_seconds: float = 0.0
     ahead_seconds: float | None = None  # of those, what a spare does early; None: it has no spares
+    start_gap: float = 0.0  # between two chunks' starts on one device
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,10 @@ class Seat:
     leaving: bool = False
     pace: float = 1.0  # how many times as long as estimated its chunk's tests are taking
     ahead_of: Batch | None = None  # what it imported, if it began as a spare
+
+    def can_serve(self, batch: Batch) -> bool:
+        """As a spare. An isolated file must be the only one that its process has imported."""
+        return batch.lane is self.lane and (self.lane.reusable or batch is self.ahead_of)
 
     def _rest(self, position: int) -> float:
         assert self.chunk
@@ -161,6 +166,7 @@ class State:
     others: Others = field(default_factory=Others)
     starters: list[float] = field(default_factory=list)  # when each core is free to start a worker
     more_coming: bool = False  # parts are being collected, whose tests may need the room
+    next_start: dict[int, float] = field(default_factory=dict)  # by device, under a start_gap
     spares_from: float = inf  # in a simulation, when it could have begun to start spares
     seats_made: int = 0
     first_rank: float = 0
@@ -193,7 +199,7 @@ class State:
         copy = State(self.capacity, self.now, starters=self.starters[:], seats_made=self.seats_made)
         copy.seats = {seat.id: replace(seat) for seat in self.seats.values()}
         copy.spares = [replace(spare) for spare in self.spares if not spare.leaving]
-        copy.spares_from = self.now
+        copy.spares_from, copy.next_start = self.now, self.next_start.copy()
         copy.add(chunks)
         return copy
 
@@ -243,9 +249,12 @@ class State:
                 self.spares.remove(action.spare)
             seat = action.spare or self._new_seat(lane, action.devices)
             self.seats[seat.id] = seat
-            seconds += self._time_to_start(action)
+            begins = self.now + self._time_to_start(action)
         else:
-            seat = action.seat
-        seat.chunk, seat.committed, seat.free_at = chunk, chunk.start + 1, self.now + seconds
+            seat, begins = action.seat, self.now
+        if lane.start_gap:
+            begins = max([begins, *(self.next_start.get(device, 0.0) for device in seat.devices)])
+            self.next_start |= dict.fromkeys(seat.devices, begins + lane.start_gap)
+        seat.chunk, seat.committed, seat.free_at = chunk, chunk.start + 1, begins + seconds
         seat.pace = 1.0
         return seat

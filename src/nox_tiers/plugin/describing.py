@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks
+from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 from pytest_rerunfailures import get_reruns_count
 from pytest_shard.pytest_shard import sha256hash
 
@@ -31,8 +31,16 @@ def by_id(items: Iterable[pytest.Item], ids: Ids) -> dict[str, pytest.Item]:
 
 
 def is_skipped(item: pytest.Item) -> bool:
+    return _holds(evaluate_skip_marks, item)
+
+
+def may_fail(item: pytest.Item) -> bool:
+    return _holds(evaluate_xfail_marks, item)
+
+
+def _holds(marks: Callable[[pytest.Item], object], item: pytest.Item) -> bool:
     try:
-        return evaluate_skip_marks(item) is not None
+        return marks(item) is not None
     except (Exception, pytest.fail.Exception):  # pytest will report it, at the test's set-up
         return False
 
@@ -44,7 +52,17 @@ def describe(items: Mapping[str, pytest.Item], ids: Ids, shards: int) -> tuple[T
     for key, item in items.items():
         bond = bonds.get(key)
         hashed = sha256hash(ascii(bond) if bond else _encodable(key)) % shards if shards > 1 else 0
-        test = Test(key, files[key], None, (), bond, is_skipped(item), _reruns(item), hashed)
+        test = Test(
+            key,
+            files[key],
+            None,
+            (),
+            bond,
+            is_skipped(item),
+            _reruns(item),
+            hashed,
+            may_fail=may_fail(item),
+        )
         try:
             tests.append(test._replace(demand=demand_of(item), models=model_requests(item)))
         except ValueError as error:

@@ -1,8 +1,10 @@
-"""What a process has done to the machine before its first test."""
+"""What may be imported beside a test that has the devices, so that neither notices."""
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,9 @@ import pytest
 from nox_tiers.plugin.strays import Strays
 
 _OTHER_RUNTIMES = ("cupy", "jax", "tensorflow")
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
+_OURS = Path(__file__).parent
+_EXCUSE = re.compile(rb"(?<!mark\.)\b(?:skip|skipTest|SkipTest|xfail)\b")
 
 
 def is_unobtrusive(config: pytest.Config, strays: Strays) -> bool:
@@ -39,8 +44,11 @@ def has_device_open() -> bool:
 def _has_session_hooks(config: pytest.Config) -> bool:
     """That is where projects empty their scratch folders, and kill stale servers."""
     hooks = (config.hook.pytest_sessionstart, config.hook.pytest_sessionfinish)
-    return any(
-        Path(each.plugin_name).name == "conftest.py"
-        for hook in hooks
-        for each in hook.get_hookimpls()
-    )
+    functions = (inspect.unwrap(each.function) for hook in hooks for each in hook.get_hookimpls())
+    files = (Path(inspect.getfile(function)) for function in functions)
+    return any(_INSTALLED.isdisjoint(f.parts) and _OURS not in f.parents for f in files)
+
+
+def excuses_itself(file: Path) -> bool:
+    """Its tests might skip on what the import saw, such as free memory, and nobody could tell."""
+    return bool(_EXCUSE.search(file.read_bytes()))

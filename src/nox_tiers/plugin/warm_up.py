@@ -43,7 +43,7 @@ def _preload(modules: Sequence[str]) -> str | None:
         with _watching_variables() as read:
             try:
                 importlib.import_module(module)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 return f"importing {module} raised {type(error).__name__}: {error}"
         if read:
             return f"importing {module} reads {min(read)}, which differs between workers"

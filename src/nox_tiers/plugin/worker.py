@@ -12,9 +12,9 @@ from typing import NoReturn
 import pytest
 
 from nox_tiers.plugin import handover, xdist_adapter
-from nox_tiers.plugin.describing import by_id, is_skipped
+from nox_tiers.plugin.describing import by_id, is_skipped, may_fail
 from nox_tiers.plugin.entry import MODEL_SOURCE
-from nox_tiers.plugin.footprint import is_unobtrusive
+from nox_tiers.plugin.footprint import excuses_itself, is_unobtrusive
 from nox_tiers.plugin.marks import model_requests
 from nox_tiers.plugin.mask_guard import MaskGuard
 from nox_tiers.plugin.outcomes import Outcomes
@@ -74,7 +74,8 @@ class Worker(Role):
         handover.waiting += [self._outcomes, self.strays, self._mask, self._reporting]
 
     def wants(self, file: str) -> bool:
-        return file in self._work.files
+        work = self._work
+        return file in work.files and not (work.spare and excuses_itself(work.run.root / file))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
@@ -171,7 +172,7 @@ class Worker(Role):
         if item is None or (task.must_not_skip and is_skipped(item)):
             # The test before kept its fixtures up for this one.
             problem = f"{self._why_not(task, item)}\n{_tear_down(session, following or end)}"
-            finished = m.Finished(task.id, "error", problem.strip(), differs=True)
+            finished = m.Finished(task.id, "error", problem.strip(), missing=item is None)
         else:
             finished = self._run(task, item, following or end)
         finished = finished._replace(halt=str(session.shouldstop or session.shouldfail or ""))
@@ -193,6 +194,8 @@ class Worker(Role):
         self._outcomes.begin()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         finished = self._outcomes.finish(task.id)._replace(asked_for=tuple(self._asked))
+        if finished.outcome in ("skipped", "xfailed"):
+            finished = finished._replace(by_mark=is_skipped(item) or may_fail(item))
         for marked in model_requests(item) if task.models else ():
             self._asked.pop(marked, None)  # this test's own, and not its file's
         return finished

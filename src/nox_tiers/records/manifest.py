@@ -34,6 +34,7 @@ class Test(NamedTuple):
     reruns: Reruns = Reruns()
     hashed_shard: int = 0
     mistake: str | None = None  # a mark that makes no sense
+    may_fail: bool = False  # by an xfail mark
 
 
 class Verdict(NamedTuple):

@@ -59,7 +59,7 @@ class Task(NamedTuple):
     id: str
     file: str
     models: tuple[LocalModel, ...] = ()
-    must_not_skip: bool = False  # its skip marks were false in the manifest
+    must_not_skip: bool = False  # its skip marks were false with more devices visible
     reruns_left: int | None = None  # after attempts in other processes
     env: tuple[tuple[str, str], ...] = ()  # where its claim is not its worker's
 
@@ -70,6 +70,7 @@ class Work:
     name: str
     files: tuple[str, ...]  # to collect first
     alone: bool  # a plain pytest process, with no controller
+    spare: bool = False  # other tests still have its devices
 
 
 class RunTasks(NamedTuple):
@@ -148,7 +149,8 @@ class Finished(NamedTuple):
     trouble: Literal["out_of_memory", "poisoned"] | None = None
     asked_for: tuple[ModelRequest, ...] = ()  # by its file's tests and fixtures so far
     halt: str = ""  # a plugin asks to stop the session
-    differs: bool = False  # it did not run, since this worker collected it otherwise
+    missing: bool = False  # this worker did not collect it
+    by_mark: bool = False  # a mark, and not its body, skipped it or let it fail
 
 
 class ChunkDone(NamedTuple):

@@ -11,7 +11,7 @@ FORMAT = 1
 
 Status = Literal["passed", "failed", "over_budget", "interrupted", "error"]
 
-Activity = Literal["collect", "start", "run", "install", "setup", "fetch", "lease"]
+Activity = Literal["collect", "spare", "start", "run", "install", "setup", "fetch", "lease"]
 ON_THE_CLOCK: frozenset[Activity] = frozenset({"collect", "start", "run"})
 
 PartKey = tuple[str, str, str, int]

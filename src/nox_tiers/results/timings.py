@@ -58,9 +58,10 @@ def timings_in(result: Result) -> Timings:
     imports: dict[tuple[str, str], dict[str | None, float]] = {}
     sessions: dict[tuple[str, str, str | None], float] = defaultdict(float)
     swapped = {run.info.id for run in result.runs if run.info.swaps}
-    for span in (span for run in result.runs for span in run.spans if span.activity == "start"):
-        if span.hardware and span.suite:
-            imports.setdefault((span.hardware, span.suite), {})[span.worker] = span.end - span.start
+    for span in (span for run in result.runs for span in run.spans):
+        if span.activity in ("spare", "start") and span.hardware and span.suite:
+            workers = imports.setdefault((span.hardware, span.suite), {})
+            workers[span.worker] = workers.get(span.worker, 0.0) + span.end - span.start
     for row in result.tests:
         if (
             row.outcome not in ("passed", "xfailed", "skipped")

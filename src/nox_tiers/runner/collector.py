@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from nox_tiers.devices.cpu import available_memory
 from nox_tiers.planning import fit
-from nox_tiers.planning.state import START_TURN_SECONDS
 from nox_tiers.processes.launcher import Child, Template, describe_exit
 from nox_tiers.processes.orders import End, Exited, Spawn
 from nox_tiers.records.errors import UserError
@@ -19,13 +16,13 @@ from nox_tiers.records.manifest import Demand, Manifest, Reruns, Test, Verdict
 from nox_tiers.records.messages import Collect, Collected, Collecting, Done, PytestRun
 from nox_tiers.records.paths import slug
 from nox_tiers.records.project import STATE_FOLDER
-from nox_tiers.records.units import GIB, show_duration
+from nox_tiers.records.units import show_duration
 from nox_tiers.runner import variables
 from nox_tiers.runner.context import Context
 from nox_tiers.runner.processes import exit_limit
+from nox_tiers.runner.start_turns import turn_to_start
 
 _LEAST_IMPORT_SECONDS = 30.0  # an engine's imports alone may outlast a short test_timeout
-_RAM_FLOOR = 2 * GIB
 _MOST_CRASHES = 20
 
 
@@ -36,27 +33,6 @@ def import_limit(job: Job) -> float | None:
 
 def deadline_in(seconds: float | None) -> float | None:
     return None if seconds is None else asyncio.get_running_loop().time() + seconds
-
-
-@asynccontextmanager
-async def turn_to_start(context: Context) -> AsyncIterator[None]:
-    """Only as many processes import at once as there are cores, unless one takes very long."""
-    # More workers are no help to a host that is about to swap, or to kill one.
-    floor = min(_RAM_FLOOR, context.machine.memory // 10)
-    while context.recorder.board.workers and available_memory() < floor:
-        await asyncio.sleep(0.5)
-    await context.starts.acquire()
-    timer = asyncio.get_running_loop().call_later(START_TURN_SECONDS, lambda: end_turn())
-
-    def end_turn() -> None:
-        if not timer.cancelled():
-            timer.cancel()
-            context.starts.release()
-
-    try:
-        yield
-    finally:
-        end_turn()
 
 
 def name_of(job: Job, part: Part) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-
 from nox_tiers.processes.launcher import describe_exit
 from nox_tiers.processes.orders import End, Exited
 from nox_tiers.records.outcomes import Outcome
@@ -21,7 +19,7 @@ class CommandRun(Occupant):
         context, job, part = self.context, self.part.job, self.part.part
         assert self.seat.chunk
         assert part.command
-        await asyncio.sleep(self.start_delay())
+        await self.await_gap()
         if self.seat.leaving:
             return
         [test] = self.seat.chunk.batch.tests

@@ -21,6 +21,7 @@ from nox_tiers.runner.interpreter import Python
 from nox_tiers.runner.processes import Processes
 from nox_tiers.runner.recorder import Recorder
 from nox_tiers.runner.scheduler import Scheduler
+from nox_tiers.runner.start_gaps import StartGaps
 
 
 @dataclass
@@ -45,8 +46,10 @@ class Context:
     stop: Callable[[str], None]  # let running tests end, and start no more
     starts: asyncio.Semaphore = field(init=False)  # processes that are importing
     controllers: asyncio.Semaphore = field(init=False)
+    gaps: StartGaps = field(init=False)
 
     def __post_init__(self) -> None:
+        self.gaps = StartGaps(self.host)
         cores = len(self.machine.cores)
         self.starts = asyncio.Semaphore(starts_at_once(self.machine))
         self.controllers = asyncio.Semaphore(max(16, 2 * len(self.machine.gpus), cores))

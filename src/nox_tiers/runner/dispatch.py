@@ -132,7 +132,7 @@ class Dispatch:
         if not self._workers and (self.stopped or not self.tally.open):
             self._idle.set()
 
-    def task(self, test: Admitted, devices: Sequence[Device], *, was_spare: bool) -> Task:
+    def task(self, test: Admitted, devices: Sequence[Device]) -> Task:
         collected_with = fit.most_for_one_test(self.job.hardware, self.placement.pool)
         sees_fewer = collected_with[0].vendor != "cpu" and len(devices) < len(collected_with)
         made = self.tally.attempts[test.test.id]
@@ -140,7 +140,7 @@ class Dispatch:
             test.test.id,
             test.test.file,
             self.models.of_marks(test),
-            must_not_skip=(sees_fewer or was_spare) and not test.test.skipped,
+            must_not_skip=sees_fewer and not test.test.skipped,
             reruns_left=max(0, test.test.reruns.times - made) if made else None,
             env=tuple(variables.of_claim(test.claim, devices).items()) if self._one_claim else (),
         )

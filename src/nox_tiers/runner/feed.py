@@ -39,6 +39,9 @@ class Feed:
         self._own_seconds += seconds
         self._seat.learn_pace(self.position, self._own_seconds)
 
+    def step_back(self) -> None:
+        self.position -= 1
+
     def to_send(self) -> Sequence[Admitted] | None:
         """None while the worker needs no word. They then count as sent."""
         if not (chunk := self._seat.chunk) or self.sent_last:

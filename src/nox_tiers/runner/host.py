@@ -7,12 +7,13 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from nox_tiers.devices.inventory import memory_in_use
 from nox_tiers.devices.ledger import Entry, Held, Ledger, describe_holder
 from nox_tiers.planning.state import Lane, Others, Seat, Wait
+from nox_tiers.records.errors import MachineFault
 from nox_tiers.records.machine import Machine, MemoryUse
 from nox_tiers.records.units import GIB, show_size
 from nox_tiers.records.wording import listing
@@ -95,14 +96,12 @@ class Host:
         self._leases.add(lease.path.name)
         return lease
 
-    def wait_before_starting(self, seat: Seat, gap: float) -> float:
-        """Engines measure free memory as they start, so two at once both guess wrong."""
-        if not gap or not seat.lane.memory:
-            return 0.0
-        with self._ledger.locked():
-            return self._ledger.book_start(
-                (self._machine.devices[at].uuid for at in seat.devices), gap
-            )
+    def book_start(self, seat: Seat) -> float:
+        """Seconds until its turn, among all runs, to start a file on its devices."""
+        with suppress(MachineFault), self._ledger.locked():  # which the scheduler reports
+            uuids = (self._machine.devices[at].uuid for at in seat.devices)
+            return self._ledger.book_start(uuids, seat.lane.start_gap)
+        return seat.lane.start_gap
 
     def take_peak(self, seat: Seat) -> int | None:
         """The most that it used since the last call, if it had its devices to itself throughout."""

@@ -18,6 +18,7 @@ from nox_tiers.records.result import Activity, Fault, Row
 from nox_tiers.records.wording import listing
 from nox_tiers.reports.board import Doing
 from nox_tiers.runner import variables
+from nox_tiers.runner.start_gaps import GapTurn
 
 if TYPE_CHECKING:
     from nox_tiers.runner.dispatch import Dispatch
@@ -37,8 +38,11 @@ class Occupant:
         self.child: Child | None = None
         self.timed_out: str | None = None  # what limit it passed
         self.interrupted = False
-        self.is_starting = False
-        self.began_as_spare = seat.ahead_of is not None
+        self.starting_since: float | None = None  # by the event loop's clock
+        self.has_gap = bool(seat.lane.start_gap)
+        self._turn: GapTurn | None = None
+        if seat.chunk:
+            self.queue_for_gap()
         self._span = ExitStack()
 
     async def work(self) -> None:
@@ -53,6 +57,8 @@ class Occupant:
         finally:
             if echo:
                 echo.cancel()
+            if self._turn:
+                self._turn.give_up()
             if self.child:
                 self.child.close_captures()
             self.doing(None)
@@ -62,6 +68,10 @@ class Occupant:
                 self.context.host.release(lease, vacant=vacant)
             self.context.scheduler.vacate(self.seat)
             self.part.worker_gone(self)
+
+    @property
+    def began_as_spare(self) -> bool:
+        return self.seat.ahead_of is not None
 
     @property
     def is_spare(self) -> bool:
@@ -93,8 +103,13 @@ class Occupant:
         if self.child:
             self.child.end(order)
 
-    def start_delay(self) -> float:
-        return self.context.host.wait_before_starting(self.seat, self.part.job.hardware.start_gap)
+    def queue_for_gap(self) -> None:
+        if self.has_gap:
+            self._turn = self.context.gaps.join(self.seat)
+
+    async def await_gap(self) -> None:
+        if self._turn:
+            await self._turn.wait()
 
     def variables(self, claim: Claim) -> dict[str, str]:
         assert self.lease.entry.port

@@ -39,6 +39,9 @@ class Recorder:
     def say(self, text: str) -> None:
         self.view.say(self.secrets.hide(text))
 
+    def has_noted(self, message: str) -> bool:
+        return message in self._said
+
     def note(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)

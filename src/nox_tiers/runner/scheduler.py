@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from math import inf
 from typing import Protocol, cast
 
 from nox_tiers.devices.cpu import available_memory
@@ -14,6 +15,7 @@ from nox_tiers.planning import foresight
 from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.policy import settle
 from nox_tiers.planning.state import (
+    START_TURN_SECONDS,
     Assign,
     Batch,
     Chunk,
@@ -41,7 +43,7 @@ _RELEASE_TIMEOUT = "NOX_TIERS_RELEASE_TIMEOUT"
 class Occupant(Protocol):
     """The worker in a seat."""
 
-    is_starting: bool
+    starting_since: float | None
 
     def take_devices(self, lease: Held) -> None: ...
     def take_chunk(self) -> None: ...
@@ -63,10 +65,6 @@ def _owner(lane: Lane) -> Owner:
     return cast(Owner, lane.owner)
 
 
-def _allows_spares(lane: Lane) -> bool:
-    return _owner(lane).unobtrusive
-
-
 class Scheduler:
     def __init__(self, machine: Machine, host: Host, recorder: Recorder, *, serial: bool) -> None:
         self.state = State.of(machine)
@@ -76,7 +74,7 @@ class Scheduler:
         self._occupants: dict[Seat, Occupant] = {}
         self._next: asyncio.Handle | None = None
         self._collecting, self._last_collected = 0, 0.0
-        self._foresee_at = 0.0
+        self._foresee_at = self._slowest_start = 0.0
         self._least_ram = _RAM_SHARE_FOR_SPARES * machine.memory
         self._wait: Wait | None = None
         self._waiting = ExitStack()
@@ -111,6 +109,10 @@ class Scheduler:
     def withdraw(self, owner: Owner) -> None:
         for lane in [lane for lane in self.state.queues if lane.owner is owner]:
             del self.state.queues[lane]
+        self.wake()
+
+    def has_started(self, seconds: float) -> None:
+        self._slowest_start = max(self._slowest_start, seconds)
         self.wake()
 
     def chunk_done(self, seat: Seat) -> None:
@@ -187,12 +189,22 @@ class Scheduler:
 
     def _tend_spares(self) -> None:
         state = self.state
-        for spare in foresight.needless(state, _allows_spares):
+        since = {seat: each.starting_since for seat, each in self._occupants.items()}
+        starting = {seat: time for seat, time in since.items() if time is not None}
+        # A start that takes far longer than any other may need a lock that a spare has taken.
+        overdue = state.now - START_TURN_SECONDS - 2 * (self._slowest_start or inf)
+        slow = (seat for seat, time in starting.items() if seat.chunk and time < overdue)
+        stalled = {device for seat in slow for device in seat.devices}
+
+        def allowed(lane: Lane, devices: Sequence[int]) -> bool:
+            return _owner(lane).unobtrusive and stalled.isdisjoint(devices)
+
+        for spare in foresight.needless(state, allowed):
             self._carry_out(Retire(spare))
-        starting = sum(occupant.is_starting for occupant in self._occupants.values())
-        if state.now < self._foresee_at or starting >= foresight.spares_at_once(state):
+        testing = sum(seat not in starting for seat in state.seats.values())
+        if state.now < self._foresee_at or len(starting) >= foresight.importers(state, testing):
             return
-        wanted = foresight.next_spare(state, _allows_spares)
+        wanted = foresight.next_spare(state, allowed)
         if wanted and available_memory() > self._least_ram:
             lane = wanted.waiting.chunk.batch.lane
             lease = self._host.grant(lane, ())

@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from nox_tiers.devices.ledger import Held
+from nox_tiers.planning.routing import Admitted
 from nox_tiers.planning.state import Seat
 from nox_tiers.processes.launcher import Child
 from nox_tiers.processes.orders import End, Exited, Spawn
@@ -14,10 +15,11 @@ from nox_tiers.records import messages as m
 from nox_tiers.records.model import ModelRequest
 from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.units import show_duration
-from nox_tiers.runner.collector import deadline_in, import_limit, turn_to_start
+from nox_tiers.runner.collector import deadline_in, import_limit
 from nox_tiers.runner.feed import Feed
 from nox_tiers.runner.occupant import Occupant
 from nox_tiers.runner.processes import exit_limit
+from nox_tiers.runner.start_turns import turn_to_start
 from nox_tiers.runner.worker_exit import Phase, Trail, judge_exit
 
 if TYPE_CHECKING:
@@ -29,22 +31,23 @@ _SESSION_FINISH_SECONDS = 300.0  # for plugins' last hooks, such as saving cover
 class PytestWorker(Occupant):
     def __init__(self, part: Dispatch, seat: Seat, lease: Held) -> None:
         super().__init__(part, seat, lease)
-        self.is_starting = True
+        self.starting_since = asyncio.get_running_loop().time()
         self._trail = Trail(Feed(seat))
         self._deadline: float | None = None
         self._told_finish = self._gone = False
         self._exit_limit = exit_limit(0)
+        self._doubted: list[Admitted] = []  # excused by a mark only here; for a plain worker
 
     async def work(self) -> None:
         async with turn_to_start(self.context):
             if self.seat.leaving:
                 self.part.requeue(self._trail.feed.unfinished())
                 return
-            child = self._spawn()
+            began, child = self.context.recorder.now(), self._spawn()
             while self._trail.phase == "starting" and await self._next(child):
                 pass
-        self.is_starting = False
-        self.context.scheduler.wake()
+        self.starting_since = None
+        self.context.scheduler.has_started(self.context.recorder.now() - began)
         while await self._next(child):
             pass
 
@@ -52,7 +55,7 @@ class PytestWorker(Occupant):
         part, context, seat = self.part, self.context, self.seat
         batch = seat.chunk.batch if seat.chunk else seat.ahead_of
         assert batch
-        self.doing("start", batch.name)
+        self.doing("spare" if self.is_spare else "start", batch.name)
         pipes: list[int] = []
         if part.controller:
             (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
@@ -74,7 +77,7 @@ class PytestWorker(Occupant):
         files = tuple(
             dict.fromkeys(each.test.file for each in self._trail.feed.unfinished() or batch.tests)
         )
-        self.child.send(m.Work(part.run, self.name, files, alone=part.controller is None))
+        self.child.send(m.Work(part.run, self.name, files, part.controller is None, self.is_spare))
         self._enter("starting")
         return self.child
 
@@ -127,9 +130,8 @@ class PytestWorker(Occupant):
             case m.Done(status, tests):
                 self._trail.status, self._exit_limit = status, exit_limit(tests)
                 self._deadline = deadline_in(self._exit_limit)
-                self._trail.phase = (
-                    "exiting" if self._trail.phase == "finishing" else self._trail.phase
-                )
+                if self._trail.phase == "finishing":
+                    self._trail.phase = "exiting"
             case Exited() as exited:
                 self._exited(child, exited)
                 return False
@@ -139,9 +141,13 @@ class PytestWorker(Occupant):
         return True
 
     def take_chunk(self) -> None:
+        assert self.seat.chunk
         self._trail.feed = Feed(self.seat)
+        self.queue_for_gap()
         if self._trail.phase != "starting":
             asyncio.get_running_loop().call_soon(self._await_turn)  # it may be cut first
+        elif self.child:
+            self.doing("start", self.seat.chunk.batch.name)
 
     def _await_turn(self) -> None:
         if self._told_finish:
@@ -149,12 +155,16 @@ class PytestWorker(Occupant):
         elif self.is_spare:
             self._enter("idle")
             self.doing(None)
-        elif delay := self.start_delay():
+        elif self.has_gap:
             self._enter("idle")
             self.doing("run", "waiting for its start_gap")
-            asyncio.get_running_loop().call_later(delay, self._begin_chunk)
+            self.context.processes.task(self._begin_after_gap())
         else:
             self._begin_chunk()
+
+    async def _begin_after_gap(self) -> None:
+        await self.await_gap()
+        self._begin_chunk()
 
     def _begin_chunk(self) -> None:
         if self.seat.chunk and not self._told_finish and not self._gone:
@@ -167,14 +177,10 @@ class PytestWorker(Occupant):
             self._send_tests()
 
     def _send_tests(self) -> None:
-        if (
-            self.child
-            and not self._told_finish
-            and (tests := self._trail.feed.to_send()) is not None
-        ):
-            was_spare = self.began_as_spare
-            tasks = (self.part.task(test, self.devices, was_spare=was_spare) for test in tests)
-            self.child.send(m.RunTasks(tuple(tasks), self._trail.feed.sent_last))
+        feed = self._trail.feed
+        if self.child and not self._told_finish and (tests := feed.to_send()) is not None:
+            tasks = tuple(self.part.task(test, self.devices) for test in tests)
+            self.child.send(m.RunTasks(tasks, feed.sent_last))
 
     def update_estimate(self, now: float) -> None:
         if self.seat.chunk:
@@ -189,15 +195,14 @@ class PytestWorker(Occupant):
         self._enter("testing")
 
     def _finished(self, child: Child, finished: m.Finished) -> None:
-        if finished.differs and self.began_as_spare:
+        feed = self._trail.feed
+        if finished.missing and self.began_as_spare and not feed.progressed:
             self._enter("importing")
             self.part.no_more_spares(f"{self.name} collected other tests")
             self.retire()
             return
-        test = self._trail.last = self._trail.feed.current()
-        self._trail.feed.advance(
-            finished.seconds - finished.fixture_seconds - finished.session_seconds
-        )
+        test = self._trail.last = feed.current()
+        feed.advance(finished.seconds - finished.fixture_seconds - finished.session_seconds)
         self._enter("tearing down" if self._told_finish else "importing")
         if self.interrupted and finished.outcome in FAILING:
             return  # our own signal may be why
@@ -212,8 +217,15 @@ class PytestWorker(Occupant):
             fixture_seconds=round(finished.fixture_seconds, 4),
             session_seconds=round(finished.session_seconds, 4),
         )
-        if self.part.wants_another_try(test, row, finished.trouble):
-            self._trail.feed.position -= 1
+        if (
+            finished.by_mark
+            and self.began_as_spare
+            and not (test.test.skipped or test.test.may_fail)
+        ):
+            self._doubted.append(test)
+            self.part.no_more_spares(f"{self.name} found other skip or xfail conditions true")
+        elif self.part.wants_another_try(test, row, finished.trouble):
+            feed.step_back()
         if finished.halt:
             self.part.stop(f"pytest stopped: {finished.halt}")
         if finished.trouble:
@@ -224,7 +236,8 @@ class PytestWorker(Occupant):
 
     def _chunk_done(self, strays: tuple[int, ...]) -> None:
         self._trail.strays = strays
-        if strays:  # it tears down in order, and only then does its keeper end what is left
+        # It tears down in order, and only then does its keeper end any strays.
+        if strays or self._doubted:
             self.retire()
         elif not self._told_finish:
             self._enter("idle")
@@ -257,5 +270,5 @@ class PytestWorker(Occupant):
         if self.interrupted:
             return
         judge_exit(self, self._trail, exited, child.last_output())
-        self.part.requeue(self._trail.feed.unfinished())
+        self.part.requeue([*self._doubted, *self._trail.feed.unfinished()])
         self.seat.chunk = None

@@ -18,6 +18,7 @@ _STEPS = 30
 _NOTICEABLE = 0.05  # seconds
 _NAMES: dict[Activity, str] = {
     "collect": "collection",
+    "spare": "start-up, ahead",
     "start": "start-up",
     "run": "running",
     "install": "install",

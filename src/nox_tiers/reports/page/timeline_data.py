@@ -24,6 +24,7 @@ _HOST_LANES: dict[Activity, str] = {
     "fetch": "downloads",
     "lease": "waiting",
     "collect": "collection",
+    "spare": "spares",
 }
 
 
@@ -103,7 +104,7 @@ def _lanes(run: Run, tracks: Sequence[_Track]) -> Iterator[Data]:
         for device in first.devices:
             devices.setdefault(device, {})[at] = track
         if not first.devices:
-            name = "no device" if first.worker else _HOST_LANES.get(first.activity, "no device")
+            name = _HOST_LANES.get(first.activity, "no device")
             host.setdefault(name, {})[at] = track
     yield from (_lane(name, members) for name, members in host.items() if members)
     memory = dict(zip(info.devices, info.device_memory, strict=False))

@@ -3,6 +3,7 @@
 const KINDS = {
   test: { name: "test" },
   fixture: { name: "fixtures", texture: [[0, 2.5, 2, 2.5], [3, 5.5, 5, 5.5]] },
+  spare: { name: "start-up, ahead", texture: [[0, 6, 6, 0]] },
   start: { name: "start-up", texture: [[0, 6, 6, 0]] },
   collect: { name: "collection", texture: [[0, 0, 6, 6]] },
   fetch: { name: "download", texture: [[0, 6, 6, 0], [0, 0, 6, 6]] },
