@@ -14,7 +14,6 @@ _CHUNKS_AHEAD = 32
 _MOST_SPARES = 16
 _CAUTION = 2  # a start may take this many times as long as estimated
 
-
 Allowed = Callable[[Lane, Sequence[int]], bool]  # whether a spare may be on these devices
 
 

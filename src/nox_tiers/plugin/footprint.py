@@ -45,7 +45,7 @@ def _has_session_hooks(config: pytest.Config) -> bool:
     """That is where projects empty their scratch folders, and kill stale servers."""
     hooks = (config.hook.pytest_sessionstart, config.hook.pytest_sessionfinish)
     functions = (inspect.unwrap(each.function) for hook in hooks for each in hook.get_hookimpls())
-    files = (Path(inspect.getfile(function)) for function in functions)
+    files = (Path(each.__code__.co_filename) for each in functions if hasattr(each, "__code__"))
     return any(_INSTALLED.isdisjoint(f.parts) and _OURS not in f.parents for f in files)
 
 

@@ -191,11 +191,12 @@ class Worker(Role):
         self._reporting.announce(item)
         if self._quiet_log:
             os.write(self._log, f"\n{task.id} ".encode(errors="replace"))
+        marked_before = self._work.spare and (is_skipped(item) or may_fail(item))
         self._outcomes.begin()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         finished = self._outcomes.finish(task.id)._replace(asked_for=tuple(self._asked))
-        if finished.outcome in ("skipped", "xfailed"):
-            finished = finished._replace(by_mark=is_skipped(item) or may_fail(item))
+        if marked_before and finished.outcome in ("skipped", "xfailed"):
+            finished = finished._replace(by_mark=True)
         for marked in model_requests(item) if task.models else ():
             self._asked.pop(marked, None)  # this test's own, and not its file's
         return finished

@@ -150,7 +150,7 @@ class Finished(NamedTuple):
     asked_for: tuple[ModelRequest, ...] = ()  # by its file's tests and fixtures so far
     halt: str = ""  # a plugin asks to stop the session
     missing: bool = False  # this worker did not collect it
-    by_mark: bool = False  # a mark, and not its body, skipped it or let it fail
+    by_mark: bool = False  # in a spare: a mark, and not its body, skipped it or let it fail
 
 
 class ChunkDone(NamedTuple):

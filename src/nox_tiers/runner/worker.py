@@ -217,11 +217,7 @@ class PytestWorker(Occupant):
             fixture_seconds=round(finished.fixture_seconds, 4),
             session_seconds=round(finished.session_seconds, 4),
         )
-        if (
-            finished.by_mark
-            and self.began_as_spare
-            and not (test.test.skipped or test.test.may_fail)
-        ):
+        if finished.by_mark and not (test.test.skipped or test.test.may_fail):
             self._doubted.append(test)
             self.part.no_more_spares(f"{self.name} found other skip or xfail conditions true")
         elif self.part.wants_another_try(test, row, finished.trouble):
