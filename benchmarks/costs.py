@@ -69,10 +69,12 @@ def one_test(project):
 def many_tests(project):
     project.write(TIER, 100, cases(200))
     project.seconds([*PYTEST, "--collect-only"])
-    plain = project.seconds([*PYTEST, "-n2", "--junitxml=junit.xml"])
-    ours, memory = project.measure(L2)
-    print(f"20,000 tests: {ours:.1f} s, {memory:.0f} MB; pytest -n2: {plain:.1f} s")
-    print(f"20,000 tests: {ours / plain:.2f} x pytest -n2")
+    plain, ours = [*PYTEST, "-n2", "--junitxml=junit.xml"], L2
+    # A machine's speed drifts, so each goes first once.
+    runs = [project.measure(command) for command in (plain, ours, ours, plain)]
+    theirs, mine = (runs[0][0] + runs[3][0]) / 2, (runs[1][0] + runs[2][0]) / 2
+    print(f"20,000 tests: {mine:.1f} s, {runs[1][1]:.0f} MB; pytest -n2: {theirs:.1f} s")
+    print(f"20,000 tests: {mine / theirs:.2f} x pytest -n2")
 
 
 def most_tests(project):
@@ -194,7 +196,8 @@ def forecast_error(project, workload):
     print(f"plan {planned:.1f} s, measured {measured:.1f} s: {planned / measured - 1:+.1%}")
 
 
-COSTS = [planning, one_test, many_tests, most_tests, suites, pipeline, idle, preload]
+# `planning` is last, since a child's peak memory begins at this process's own.
+COSTS = [one_test, many_tests, most_tests, suites, pipeline, idle, preload, planning]
 
 
 def main():

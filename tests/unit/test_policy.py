@@ -2,11 +2,13 @@
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from support.chunks import CAPACITY, chunk, lane, state_of
 
 from nox_tiers.planning import foresight, search
+from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.policy import decide
 from nox_tiers.planning.simulation import simulate
 from nox_tiers.planning.state import Assign, Others, Split, Start, Wait
@@ -156,6 +158,19 @@ def test_a_search_keeps_every_test_once_and_never_makes_the_plan_worse():
         tests = Counter((each.batch, at) for each in order for at in range(each.start, each.stop))
         assert tests == Counter((each.batch, at) for each in chunks for at in range(each.stop))
         assert end == simulate(state.with_order(order))[0] <= before * 1.02
+
+
+def test_fresh_starts_keep_every_test_once_and_never_make_the_plan_worse():
+    for seed in range(4):
+        chunks = random_chunks(random.Random(seed), 4)
+        state = state_of(*chunks)
+        ordering, ends = Ordering(state), [simulate(state.with_order(chunks))[0]]
+        for _ in range(25):
+            ordering.search_a_little()
+            ends.append(simulate(state.with_order(state.order()))[0])
+        tests = Counter((c.batch, at) for c in state.order() for at in range(c.start, c.stop))
+        assert tests == Counter((each.batch, at) for each in chunks for at in range(each.stop))
+        assert all(later <= earlier * 1.02 for earlier, later in pairwise(ends))
 
 
 def starts_of(state):

@@ -5,9 +5,11 @@ from __future__ import annotations
 from math import inf
 
 from nox_tiers.planning import search
+from nox_tiers.planning.simulation import simulate
 from nox_tiers.planning.state import Chunk, State
 
 _SLICE = 800  # simulated steps: a few hundredths of a second, in which no message is read
+_SLICES_STUCK = 10
 _TOLERANCE = 1.3
 _LEAST_SURPRISE = 1.0  # seconds
 _LEAST_GAIN = 0.05
@@ -22,6 +24,9 @@ class Ordering:
         self._stale = self._worth_it = False
         self._effort = self._fruitless = self._seed = 0
         self._most_chunks = inf
+        self._best: list[Chunk] = []
+        self._walk: list[Chunk] = []  # where the search stands, which may be worse than the best
+        self._stuck = 0
 
     def start_over(self) -> None:
         self._stale = True
@@ -43,14 +48,24 @@ class Ordering:
         return self._effort > 0 and 0 < chunks <= self._most_chunks
 
     def search_a_little(self) -> None:
-        state = self._state
+        state, order = self._state, self._state.order()
         self._seed += 1
-        found = search.improve(state, _SLICE, self._seed)
+        if order != self._best:  # chunks have come or gone
+            self._walk, self._stuck = order, 0
+        elif self._stuck >= _SLICES_STUCK:  # small changes lead nowhere from here
+            self._walk, self._stuck = search.shuffled(order, self._seed), 0
+        found = search.improve(state.with_order(self._walk), _SLICE, self._seed)
         if not found.tries:  # one simulation took the whole slice; the end matters most anyway
-            self._most_chunks = len(found.order) / 2
+            self._most_chunks = len(order) / 2
             return
-        state.reorder(found.order)
+        on_best = self._walk == order
+        gain = found.saving if on_best else simulate(state.with_order(order))[0] - found.end
+        if on_best or gain > _LEAST_GAIN:
+            state.reorder(found.order)
+        self._best, self._walk = state.order(), found.order
+        self._stuck = 0 if found.saving > search.noticeable(state, found.end) else self._stuck + 1
         self._effort -= _SLICE
-        self._fruitless = 0 if found.saving > _LEAST_GAIN else self._fruitless + _SLICE
-        if self._fruitless > _PATIENCE * (found.end - search.soonest_end(state)):
+        self._fruitless = 0 if gain > _LEAST_GAIN else self._fruitless + _SLICE
+        end = found.end + min(0.0, gain)
+        if self._fruitless > _PATIENCE * (end - search.soonest_end(state)):
             self._effort = 0  # the tests can make better use of the core

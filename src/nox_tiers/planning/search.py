@@ -79,7 +79,7 @@ def improve(state: State, effort: int, seed: int = 0) -> Found:
     first_end, tries = best_end, 0
     while best and spent < effort and best_end < inf:
         order = next(starts, None) or _changed(current, dice)
-        margin = _WORTHWHILE * (best_end - state.now)
+        margin = noticeable(state, best_end)
         # Now and then a slightly worse order is the way to a better one.
         bar = current_end + margin * dice.expovariate(0.5) - margin * (len(order) - len(current))
         end, steps = simulate(state.with_order(order), give_up_at=bar)
@@ -89,6 +89,19 @@ def improve(state: State, effort: int, seed: int = 0) -> Found:
             if end + margin * len(order) < best_end + margin * len(best):
                 best, best_end = order, end
     return Found(best, best_end, first_end - best_end, tries)
+
+
+def noticeable(state: State, end: float) -> float:
+    return _WORTHWHILE * (end - state.now)
+
+
+def shuffled(order: Sequence[Chunk], seed: int) -> list[Chunk]:
+    """A fresh start, with files whole again."""
+    fresh = list(order)
+    while any(_rejoin(fresh, at) for at in range(len(fresh))):
+        pass
+    random.Random(seed).shuffle(fresh)
+    return fresh
 
 
 def _changed(order: Sequence[Chunk], dice: random.Random) -> list[Chunk]:
