@@ -209,6 +209,18 @@ def test_no_message_shows_a_secret(hub, pinned, monkeypatch):
     assert TOKEN not in str(caught.value)
 
 
+def test_a_library_that_prints_from_a_thread_garbles_no_message(pinned, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, threading, time\n"
+        "def chatter():\n"
+        "    while not time.sleep(0.0001): os.write(1, b'out'); os.write(2, b'err')\n"
+        "threading.Thread(target=chatter, daemon=True).start()\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")  # a line and its end are then written apart
+    assert contents(ensure(pinned)) == FILES
+
+
 def test_passing_faults_are_retried(hub, pinned):
     hub.fail(502, times=1)
     hub.fail(429, file="config.json", times=1, retry_after=1)

@@ -14,8 +14,8 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from functools import partial
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Any, TextIO, TypeVar
 
 from huggingface_hub import HfApi, get_token, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
@@ -114,7 +114,16 @@ def _raise_if_busy(response: Any, **_: object) -> None:
 
 def _say(**message: object) -> None:
     with _speaking:
-        print(f"\n{MESSAGE_PREFIX}{json.dumps(message)}", flush=True)
+        print(f"\n{MESSAGE_PREFIX}{json.dumps(message)}", file=_parents_pipe(), flush=True)
+
+
+@cache
+def _parents_pipe() -> TextIO:
+    """From the first call on it is ours alone, or a library's thread would write into a message."""
+    sys.stdout.flush()
+    pipe = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return pipe
 
 
 def _die_with(parent: int) -> None:

@@ -23,7 +23,7 @@ from nox_tiers.records.errors import MachineFault, UserError
 from nox_tiers.records.model import FetchProgress
 from nox_tiers.records.units import show_duration
 
-MESSAGE_PREFIX = "nox-tiers:"  # libraries print too
+MESSAGE_PREFIX = "nox-tiers:"  # a library may print as it is imported
 _TICK_SECONDS = 0.2
 _START_SECONDS = 60  # importing is no transfer, so a short stall limit does not apply to it
 
@@ -129,10 +129,16 @@ class Hub:
             child.stdin.write(json.dumps(request).encode() + b"\n")
             child.stdin.flush()
         output = select.poll()
-        output.register(child.stdout, select.POLLIN)
+        assert child.stderr
+        for pipe in (child.stdout, child.stderr):
+            output.register(pipe, select.POLLIN)
         unfinished = last_words = ""
         while True:
-            if output.poll(_TICK_SECONDS * 1000):
+            ready = dict(output.poll(_TICK_SECONDS * 1000))
+            if child.stderr.fileno() in ready:
+                said = os.read(child.stderr.fileno(), 1 << 20).decode(errors="replace").strip()
+                last_words = f", last saying {said.splitlines()[-1][:300]}" if said else last_words
+            if child.stdout.fileno() in ready:
                 if not (data := os.read(child.stdout.fileno(), 1 << 20)):
                     raise MachineFault(
                         f"model {self._name}: the downloader died (status {child.wait()}"
@@ -141,13 +147,8 @@ class Hub:
                     )
                 unfinished += data.decode(errors="replace")
             *lines, unfinished = unfinished.split("\n")
-            messages = []
-            for line in filter(None, lines):
-                if line.startswith(MESSAGE_PREFIX):
-                    messages.append(json.loads(line.removeprefix(MESSAGE_PREFIX)))
-                else:
-                    last_words = f", last saying {line[:300]}"
-            yield messages
+            ours = (line for line in lines if line.startswith(MESSAGE_PREFIX))
+            yield [json.loads(line.removeprefix(MESSAGE_PREFIX)) for line in ours]
 
     def _start(self, limit: float) -> subprocess.Popen[bytes]:
         arguments = [str(os.getpid()), self._name, self._revision]
@@ -155,7 +156,7 @@ class Hub:
             [sys.executable, "-m", "nox_tiers.models.downloader", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=subprocess.PIPE,
             env={
                 # The library reconnects five times; together those should last out our limit.
                 "HF_HUB_DOWNLOAD_TIMEOUT": str(max(10, round(limit / 6))),
