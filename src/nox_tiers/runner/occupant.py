@@ -39,7 +39,6 @@ class Occupant:
         self.timed_out: str | None = None  # what limit it passed
         self.interrupted = False
         self.starting_since: float | None = None  # by the event loop's clock
-        self.has_gap = bool(seat.lane.start_gap)
         self._turn: GapTurn | None = None
         if seat.chunk:
             self.queue_for_gap()
@@ -77,6 +76,10 @@ class Occupant:
     def is_spare(self) -> bool:
         return self.began_as_spare and self.late_lease is None
 
+    @property
+    def _labels_held(self) -> tuple[str, ...]:
+        return () if self.is_spare else self.labels
+
     def take_devices(self, lease: Held) -> None:
         self.late_lease = lease
         if self.child:
@@ -104,7 +107,7 @@ class Occupant:
             self.child.end(order)
 
     def queue_for_gap(self) -> None:
-        if self.has_gap:
+        if self.seat.lane.start_gap:
             self._turn = self.context.gaps.join(self.seat)
 
     async def await_gap(self) -> None:
@@ -122,9 +125,8 @@ class Occupant:
         self._span.close()
         self.context.recorder.board.workers.pop(self.name, None)
         if activity:
-            devices = () if self.is_spare else self.labels
             span = self.context.recorder.span(
-                activity, label, self.part.job.key, self.name, devices
+                activity, label, self.part.job.key, self.name, self._labels_held
             )
             self._span.enter_context(span)
             self.show(label if activity == "run" else f"{activity}: {label}")
@@ -132,9 +134,7 @@ class Occupant:
     def show(self, what: str) -> None:
         recorder = self.context.recorder
         recorder.board.workers[self.name] = Doing(
-            recorder.secrets.hide_in_id(what),
-            () if self.is_spare else self.labels,
-            time.monotonic(),
+            recorder.secrets.hide_in_id(what), self._labels_held, time.monotonic()
         )
 
     def row(

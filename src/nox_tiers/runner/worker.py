@@ -155,7 +155,7 @@ class PytestWorker(Occupant):
         elif self.is_spare:
             self._enter("idle")
             self.doing(None)
-        elif self.has_gap:
+        elif self.seat.lane.start_gap:
             self._enter("idle")
             self.doing("run", "waiting for its start_gap")
             self.context.processes.task(self._begin_after_gap())
