@@ -25,7 +25,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from suite import Module, Workload, take_faults, write_project
+from suite import Imports, Module, Workload, take_faults, write_project
 
 # The peers do not pay for loading this project's plugin.
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:nox_tiers"]
@@ -143,12 +143,12 @@ RUNNERS: dict[str, Callable[[Workload, Path], None]] = {
 }
 
 
-def race(workload: Workload, runners: list[str], suites: int) -> dict[str, float]:
+def race(workload: Workload, runners: list[str], suites: int, imports: Imports) -> dict[str, float]:
     """Return each runner's wall-clock seconds; exit if the witness log shows a fault."""
     walls = {}
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
-        write_project(workload, root, suites)
+        write_project(workload, root, suites, imports)
         finish(start([*PYTEST, "--collect-only"], root), root)  # compile once, for all runners
         for name in runners:
             began = time.perf_counter()
@@ -173,13 +173,20 @@ def main() -> None:
     parser.add_argument(
         "--suites", type=int, default=1, help="deal the files into this many suites"
     )
+    parser.add_argument(
+        "--dear-imports",
+        action="store_true",
+        help="as in GPU suites: 5 s for what all files import, and 0.2 s for each file",
+    )
+    parser.add_argument("--preload", action="store_true", help="nox-tiers preloads those 5 s")
     args = parser.parse_intermixed_args()
     if unknown := set(args.runners) - set(RUNNERS):
         parser.error(f"unknown runner: {', '.join(sorted(unknown))}")
     workload = Workload.load(args.workload, args.stretch)
     print(f"{'lower bound':16}{workload.lower_bound:7.1f} s")
     installed = [name for name in RUNNERS if "ctest" not in name or shutil.which("ctest")]
-    race(workload, args.runners or installed, args.suites)
+    imports = Imports(5.0, 0.2, args.preload) if args.dear_imports else Imports()
+    race(workload, args.runners or installed, args.suites, imports)
 
 
 if __name__ == "__main__":

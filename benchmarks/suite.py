@@ -26,10 +26,25 @@ def record(**fields):
         file.write(line + "\\n")
 """
 
+# Real imports keep a core busy, so these do.
+ENGINE = """\
+import time
+
+def work_for(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        pass
+
+work_for({shared})
+"""
+
 MODULE = """\
 import time
 import pytest
+import engine
 from witness_log import record
+
+engine.work_for({import_seconds})
 
 pytestmark = [pytest.mark.core_model, pytest.mark.width_{devices}, pytest.mark.devices({demand})]
 
@@ -62,8 +77,9 @@ markers =
 """
 
 SESSIONS = """\
-from nox_tiers import Hardware, Suite, Tier
+from nox_tiers import Environment, Hardware, Suite, Tier
 
+default = Environment("default", system=True, preload={preload})
 l2 = Tier("l2", marks="core_model", budget="10m")
 host = Hardware("host", accelerator="H100", devices={devices}, memory="{memory}GiB", queue="h100")
 suites = [Suite(f"bench-{{n}}", paths=paths, hardware=["host"]) for n, paths in enumerate({paths})]
@@ -115,21 +131,41 @@ class Workload:
         return max(area / (self.devices * self.memory_gib), longest)
 
 
-def write_project(workload: Workload, root: Path, suites: int = 1) -> None:
+@dataclass(frozen=True)
+class Imports:
+    """Seconds of a core: for the engine that all files import, and for each file itself."""
+
+    shared: float = 0.0
+    each_file: float = 0.0
+    preload: bool = False
+
+
+def write_project(
+    workload: Workload, root: Path, suites: int = 1, imports: Imports | None = None
+) -> None:
+    imports = imports or Imports()
     for folder in ("tests", "sessions", "witness"):
         (root / folder).mkdir(parents=True)
     (root / "pytest.ini").write_text(PYTEST_INI)
     (root / "witness_log.py").write_text(WITNESS)
+    (root / "engine.py").write_text(ENGINE.format(shared=imports.shared))
     (root / "noxfile.py").write_text("import nox_tiers\n\nnox_tiers.register()\n")
     files = [f"tests/test_{module.name}.py" for module in workload.modules]
     paths = [files[first::suites] for first in range(min(suites, len(files)))]
-    sessions = SESSIONS.format(devices=workload.devices, memory=workload.memory_gib, paths=paths)
+    sessions = SESSIONS.format(
+        devices=workload.devices,
+        memory=workload.memory_gib,
+        paths=paths,
+        preload=["engine"] * imports.preload,
+    )
     (root / "sessions" / "bench.py").write_text(sessions)
     for module in workload.modules:
         demand = str(module.devices)
         if module.memory_gib < workload.memory_gib:
             demand += f', memory="{module.memory_gib}GiB"'
-        text = MODULE.format(**vars(module), demand=demand, count=len(module.tests))
+        text = MODULE.format(
+            **vars(module), demand=demand, count=len(module.tests), import_seconds=imports.each_file
+        )
         (root / "tests" / f"test_{module.name}.py").write_text(text)
 
 
