@@ -1,20 +1,26 @@
 #!/usr/bin/env python3
-"""Run other people's suites under plain pytest and under `nox -s l2`: ids and outcomes must agree.
+"""Run other people's suites under plain pytest and under `nox -s l2`, and compare the two.
 
-Each suite is fetched as a source release, and installed with this checkout into a scratch
-environment. A second pass adds five popular plugins.
+    compare.py suites     five suites from their source releases, bare and with popular plugins
+    compare.py plugins    what the plugins that write files or send results leave behind
+    compare.py FOLDER [--python PYTHON] [--devices 2xH100:80GiB] [-- PYTEST ARGUMENTS]
+
+The first two install this checkout into a scratch environment. A folder is copied first, and runs
+with a Python that already has nox-tiers and all that its tests need.
 """
 
 import argparse
-import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+
+import compare_plugins
+import oracle
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 PLUGINS = ["pytest-cov", "pytest-asyncio", "pytest-timeout", "pytest-randomly", "pytest-forked"]
@@ -42,27 +48,6 @@ SUITES = [
     ),
 ]
 
-RECORDER = """
-import json
-outcomes = {}
-
-def pytest_collectreport(report):
-    if not report.passed:
-        outcomes[report.nodeid] = "error" if report.failed else "skipped"
-
-def pytest_runtest_logreport(report):
-    if report.failed and outcomes.get(report.nodeid) != "failed":
-        outcomes[report.nodeid] = "error" if report.when in ("setup", "teardown") else "failed"
-    elif report.skipped:
-        outcomes.setdefault(report.nodeid, "xfailed" if hasattr(report, "wasxfail") else "skipped")
-    elif report.when == "call":
-        outcomes.setdefault(report.nodeid, "passed")
-
-def pytest_sessionfinish():
-    with open("plain.json", "w") as file:
-        json.dump(outcomes, file)
-"""
-
 
 def pip(python, *arguments):
     done = subprocess.run([python, "-m", "pip", *arguments], capture_output=True, text=True)
@@ -77,51 +62,89 @@ def fetch(python, suite, folder):
         archive.extractall(folder, filter="data")
     root = next(path for path in folder.glob(f"{name}-*") if path.is_dir())
     pip(python, "install", "--editable", root, *suite.needs)
-    (root / "recorder.py").write_text(RECORDER)
-    (root / "noxfile.py").write_text("import nox_tiers\n\nnox_tiers.register()\n")
-    (root / "sessions").mkdir()
-    tier = f'from nox_tiers import Tier\nl2 = Tier("l2", args={suite.args!r})\n'
-    (root / "sessions" / "tiers.py").write_text(tier)
+    declare(root, f"l2 = Tier('l2', args={suite.args!r})")
     return root
 
 
-def compare(python, suite, root, more):
-    env = os.environ | dict(suite.env) | {"NOX_TIERS_LOCK_DIR": str(root / "locks")}
-    (root / "plain.json").unlink(missing_ok=True)
-    plain = ["pytest", "-p", "recorder", "-p", "no:nox_tiers", "--continue-on-collection-errors"]
-    for command in ([*plain, *suite.args], ["nox", "-s", "l2", "--", "--out", "out"]):
-        subprocess.run([python, "-m", *command, *more], cwd=root, env=env, capture_output=True)
-    theirs = json.loads((root / "plain.json").read_text())
-    rows = json.loads((root / "out" / "result.json").read_text())["tests"]
-    ours = {row["id"]: row["outcome"] for row in rows}
-    different = sorted(test for test in theirs | ours if theirs.get(test) != ours.get(test))
-    counts = ", ".join(f"{count} {name}" for name, count in Counter(theirs.values()).items())
-    print(f"  {suite.release:20}{suite.style:12}{len(different)} differ; {counts}", flush=True)
-    for test in different[:10]:
-        print(f"    {test}: pytest {theirs.get(test)}, nox-tiers {ours.get(test)}")
-    return len(different)
+def declare(root, text):
+    (root / "noxfile.py").write_text(oracle.NOXFILE)
+    (root / "sessions").mkdir(exist_ok=True)
+    (root / "sessions" / "compared.py").write_text(f"from nox_tiers import *\n{text}\n")
+
+
+def compare(python, name, root, args, more, env):
+    """The tier has `args`, and the command line `more`."""
+    theirs = oracle.plain_pytest(python, root, ["-p", "no:nox_tiers", *args, *more], env)
+    ours = oracle.nox_tiers(python, root, more, env)
+    (root / "pytest.log").write_text(theirs.output)
+    (root / "nox.log").write_text(ours.output)
+    found = oracle.differences(theirs, ours) if theirs.rows else ["pytest ran no test"]
+    print(f"  {name:32}{len(found)} differ; {theirs.counts()}", flush=True)
+    for line in found[:20]:
+        print(f"    {line}")
+    return len(found)
+
+
+def compare_suites(python, folder):
+    roots = {suite.release: fetch(python, suite, folder) for suite in SUITES}
+
+    def one(suite, more):
+        name, env = f"{suite.release:20}{suite.style}", os.environ | dict(suite.env)
+        return compare(python, name, roots[suite.release], suite.args, more, env)
+
+    print("as released")
+    differences = sum(one(suite, []) for suite in SUITES)
+    print("with plugins")
+    pip(python, "install", *PLUGINS)
+    differences += sum(one(suite, ["--cov=.", "--timeout=300"]) for suite in SUITES)
+    print("with --forked")
+    pip(python, "install", "pytest<9.2")  # on 9.2, forked tests fail in plain pytest too
+    return differences + one(SUITES[0], ["--forked"])
+
+
+def compare_folder(options, folder):
+    source = Path(options.what)
+    root = shutil.copytree(source, folder / "project", symlinks=True)
+    each = None if options.devices == "cpu" else 1
+    declare(root, f"l2 = Tier('l2', args={options.args!r})\nall = Suite('all', devices={each})")
+    count = 0 if options.devices == "cpu" else int(options.devices.partition("x")[0])
+    mask = ",".join(map(str, range(count)))
+    env = os.environ | {"NOX_TIERS_DEVICES": options.devices, "CUDA_VISIBLE_DEVICES": mask}
+    return compare(options.python, f"{source.name}, {options.devices}", root, options.args, [], env)
+
+
+def scratch_python(folder):
+    subprocess.run([sys.executable, "-m", "virtualenv", "--quiet", folder / "venv"], check=True)
+    python = folder / "venv" / "bin" / "python"
+    pip(python, "install", "--editable", CHECKOUT)
+    return python
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("what", nargs="?", default="suites", help="suites, plugins, or a folder")
+    parser.add_argument("args", nargs="*", help="after --: pytest's arguments, for a folder")
+    parser.add_argument("--python", help="use this one for a folder, or for plugins that it has")
+    parser.add_argument(
+        "--devices", default="cpu", help="declare these; each test gets one, and pytest sees all"
+    )
     parser.add_argument("--keep", type=Path, metavar="DIR", help="work in this new folder")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = (options.keep or Path(scratch)).absolute()
-        subprocess.run([sys.executable, "-m", "virtualenv", "--quiet", folder / "venv"], check=True)
-        python = folder / "venv" / "bin" / "python"
-        pip(python, "install", "--editable", CHECKOUT)
-        roots = [fetch(python, suite, folder) for suite in SUITES]
-        differences = 0
-        for title, more in (("as released", []), ("with plugins", ["--cov=.", "--timeout=300"])):
-            print(title)
-            if more:
-                pip(python, "install", *PLUGINS)
-            for suite, root in zip(SUITES, roots, strict=True):
-                differences += compare(python, suite, root, more)
-        print("with --forked")
-        pip(python, "install", "pytest<9.2")  # on 9.2, forked tests fail in plain pytest too
-        differences += compare(python, SUITES[0], roots[0], ["--forked"])
+        folder = (options.keep or Path(scratch)).resolve()
+        if options.what == "suites":
+            differences = compare_suites(scratch_python(folder), folder)
+        elif options.what == "plugins":
+            if not (python := options.python):
+                pip(python := scratch_python(folder), "install", *compare_plugins.PLUGINS)
+            differences = compare_plugins.compare_all(python, folder)
+        elif Path(options.what).is_dir():
+            options.python = options.python or sys.executable
+            differences = compare_folder(options, folder)
+        else:
+            parser.error(f"{options.what} is no folder")
     sys.exit(int(bool(differences)))
 
 

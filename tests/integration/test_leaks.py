@@ -102,20 +102,14 @@ def test_what_crashes_commands_imports_and_setup_leave_is_ended_too(project):
     assert not project.processes()
 
 
-def test_a_server_leaked_by_an_import_is_ended_before_the_next_file(project):
+def test_a_server_that_an_import_starts_serves_the_whole_session_and_ends_with_it(project):
     project.devices("1xH100:80GiB")
+    write(project, "serving.py", "server = subprocess.Popen(['sleep', '600'])")
     for name in "ab":
-        write(
-            project,
-            f"tests/test_{name}.py",
-            f"""
-            if "PYTEST_XDIST_WORKER" in os.environ:
-                subprocess.Popen(["sleep", "600"], pass_fds=[(lock := hold("port")).fileno()])
-                lock.close()
-            def test_{name}(): pass
-            """,
-        )
+        body = "assert serving.server.poll() is None; note('pids', os.getpid())"
+        write(project, f"tests/test_{name}.py", f"import serving\ndef test_{name}(): {body}")
     run = project.run()
     assert run.outcomes == {"test_a": "passed", "test_b": "passed"}, run.output
-    assert "tests/test_a.py" in blamed(run)
+    assert len(set(notes(project, "pids"))) == 1
+    assert "an import or a session fixture" in blamed(run)
     assert not project.processes()

@@ -56,7 +56,6 @@ def test_the_next_file_is_imported_during_a_test_and_runs_only_after_it(project,
         ("import subprocess; server = subprocess.Popen(['sleep', '60'])", "", ""),
         ("", "def pytest_sessionstart(): pass", ""),
         ("", "from hooks import pytest_sessionfinish", ""),
-        ("def test_other(): early and pytest.skip('no memory is free')", "", ""),
         ("", "", "parallel=1"),
         ("", "", "exclusive=True"),
     ],
@@ -65,7 +64,6 @@ def test_the_next_file_is_imported_during_a_test_and_runs_only_after_it(project,
         "starts a process",
         "session hook",
         "imported hook",
-        "skips in a body",
         "parallel",
         "exclusive",
     ],
@@ -104,6 +102,13 @@ def test_an_xfail_condition_that_holds_only_in_a_spare_excuses_nothing(project, 
     run = project.run()
     assert (run.returncode, run.outcomes["test_bad"]) == (1, "failed")
     assert "started before its devices were free" in run.stdout
+
+
+def test_a_skip_in_a_body_that_holds_only_in_a_spare_excuses_nothing(project, witness):
+    project.write("helpers.py", "import pytest\ndef need(it): it or pytest.skip('no memory')")
+    write_files(project, witness, "import helpers\ndef test_bad(): helpers.need(not early); 1 / 0")
+    run = project.run()
+    assert (run.returncode, run.outcomes["test_bad"]) == (1, "failed")
 
 
 def test_a_skip_that_is_tried_again_leaves_its_file_whole_and_its_teardown_judged(project, witness):

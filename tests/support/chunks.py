@@ -3,6 +3,8 @@
 from itertools import accumulate
 
 from nox_tiers.planning.state import Batch, Chunk, Lane, State
+from nox_tiers.records.machine import Device, Machine
+from nox_tiers.runner.spares import SpareStarts
 
 CAPACITY = 80
 
@@ -20,4 +22,10 @@ def chunk(on, *times, setup=0.0, splits=False):
 def state_of(*chunks, devices=4):
     state = State([CAPACITY] * devices)
     state.add(chunks)
+    return state
+
+
+def with_spares(state):
+    gpus = tuple(Device(str(at), str(at), "H100", "nvidia", CAPACITY) for at in state.capacity)
+    state.starts = SpareStarts(Machine(gpus, (), 0))
     return state

@@ -5,13 +5,14 @@ from collections import Counter
 from itertools import pairwise
 
 import pytest
-from support.chunks import CAPACITY, chunk, lane, state_of
+from support.chunks import CAPACITY, chunk, lane, state_of, with_spares
 
-from nox_tiers.planning import foresight, search
+from nox_tiers.planning import search
 from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.policy import decide
 from nox_tiers.planning.simulation import simulate
 from nox_tiers.planning.state import Assign, Others, Split, Start, Wait
+from nox_tiers.runner.spares import Spare
 
 
 def random_chunks(dice, devices):
@@ -26,7 +27,8 @@ def random_chunks(dice, devices):
             exclusive=dice.random() < 0.1,
             reusable=dice.random() < 0.8,
             start_seconds=dice.choice([0.1, 2]),
-            ahead_seconds=dice.choice([None, 0.1]),
+            import_seconds=0.1,
+            unobtrusive=dice.random() < 0.5,
         )
         for _ in range(dice.randint(1, 6))
     ]
@@ -53,7 +55,7 @@ class World:
 
     def __init__(self, dice):
         self.dice, self.devices = dice, dice.choice([1, 2, 4, 8])
-        self.runs = [state_of(devices=self.devices) for _ in range(dice.randint(1, 3))]
+        self.runs = [with_spares(state_of(devices=self.devices)) for _ in range(dice.randint(1, 3))]
         self.unborn = [
             (run, each) for run in self.runs for each in random_chunks(dice, self.devices)
         ]
@@ -79,6 +81,9 @@ class World:
         actions, ticket = decide(run), self.tickets.get(id(run))
         for action in (action for action in actions if not isinstance(action, Wait)):
             seat = run.apply(action)
+            if spare := getattr(action, "under_way", None):
+                assert (seat.lane, seat.devices) == (spare.batch.lane, spare.devices)
+                assert seat.lane.reusable or seat.chunk.batch is spare.batch
             if isinstance(action, Start | Assign):
                 self.positions[seat] = seat.chunk.start
                 if ticket and seat.lane is ticket.lane:
@@ -88,10 +93,11 @@ class World:
             self.tickets[id(run)] = waits[0]
         else:
             self.tickets.pop(id(run), None)
-        for spare in foresight.needless(run, lambda *_: True):
-            run.spares.remove(spare)
-        if self.dice.random() < 0.3 and (start := foresight.next_spare(run, lambda *_: True)):
-            run.add_spare(start.waiting.chunk.batch, start.devices)
+        starts, lanes = run.starts, set(filter(run.starts.suit, run.queues))
+        for spare in starts.needless(run, lanes, set()):
+            starts.spares.remove(spare)
+        if self.dice.random() < 0.3 and (start := starts.next_spare(run, lanes, set())):
+            starts.spares.append(Spare(start.waiting.chunk.batch, start.devices, run.now))
         self.check()
         return len(actions) > len(waits) or ticket != self.tickets.get(id(run))
 
@@ -100,8 +106,6 @@ class World:
         used = sum(map(claims, self.runs), Counter())
         assert all(size <= CAPACITY for size in used.values())
         assert len(seats) == 1 or not any(seat.lane.exclusive for seat in seats)
-        for seat in (seat for seat in seats if seat.ahead_of and seat.chunk):
-            assert seat.lane.reusable or seat.chunk.batch is seat.ahead_of
         assert all(len(set(seat.devices)) == seat.lane.devices for seat in seats)
         for run in self.runs:
             quotas = Counter(quota for seat in run.seats.values() for quota in seat.lane.quotas)
@@ -146,7 +150,7 @@ def test_no_device_is_overfilled_nothing_deadlocks_and_each_test_ends_once(first
         world = World(random.Random(seed))
         world.play()
         assert world.finished == world.expected, seed
-        assert not any(run.seats or run.queues or run.spares for run in world.runs), seed
+        assert not any(run.seats or run.queues or run.starts.spares for run in world.runs), seed
 
 
 def test_a_search_keeps_every_test_once_and_never_makes_the_plan_worse():

@@ -47,12 +47,13 @@ class Filtering:
         lengths = set(map(len, prefixes))
         removed = {}
         for test in found.tests:
-            fails = found.probed[test.id].fails
+            probed = found.probed[test.id]
+            fails, ids = probed.fails, (test.id, probed.pytest_id)
             if not scope.has_test(test.id):
                 removed[test.id] = f"the paths of {job.suite.name}"
             elif failed := next((each for each in names if each in fails), None):
                 removed[test.id] = names[failed]
-            elif any(test.id[:length] in prefixes for length in lengths):
+            elif any(name[:length] in prefixes for name in ids for length in lengths):
                 removed[test.id] = "--deselect"
         return removed
 

@@ -108,7 +108,7 @@ def _cases(outlook: Outlook) -> dict[str, Case]:
     for prospect in outlook.prospects:
         estimates = outlook.estimates(prospect.surveyed.job.hardware.name)
         probed = prospect.surveyed.selected.probed
-        for test, claim, _ in prospect.load.tests:
+        for test, claim, *_ in prospect.load.tests:
             if test.id in probed and not test.bond and not test.skipped:
                 share = claim.memory / prospect.load.placement.pool[0].memory if claim.shared else 1
                 cost = estimates.test(test.id) * max(claim.devices, 1) * share

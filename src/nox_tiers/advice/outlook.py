@@ -11,6 +11,7 @@ from nox_tiers.planning.forecast import Forecast, Load, forecast
 from nox_tiers.planning.routing import claim_here
 from nox_tiers.planning.shards import assign_shards
 from nox_tiers.records.manifest import Verdict
+from nox_tiers.runner.spares import SpareStarts
 from nox_tiers.runner.supervisor import Plan
 
 
@@ -46,6 +47,7 @@ class Outlook:
             self.estimates,
             collecting=self.collecting,
             thorough=thorough,
+            starts=SpareStarts,
         )
 
 

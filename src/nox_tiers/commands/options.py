@@ -7,9 +7,12 @@ import os
 import re
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from nox_tiers.commands.arguments import Call, Parser
+from nox_tiers.commands.late_paths import paths_among
 from nox_tiers.declare import checks, values
 from nox_tiers.planning.jobs import split_filters, suites_of, with_included
 from nox_tiers.records.errors import UserError
@@ -19,7 +22,7 @@ from nox_tiers.records.project import Project
 from nox_tiers.records.wording import check_name, closest
 
 _MOST_SHARDS = 10_000
-# pytest's, and known to take no value, so that a path after them is still a path.
+# pytest's, and known to take no value, so that pytest need not be asked about a path after them.
 _SWITCHES = re.compile(r"-[xsvql]+|--pdb|--trace|--ff|--exitfirst|--[\w-]+=.*", re.DOTALL)
 
 
@@ -27,8 +30,8 @@ def selection_parser(call: Call, description: str | None) -> Parser:
     parser = Parser(
         call,
         description,
-        epilog="Paths and test ids, given before any pytest option, narrow the run. All other "
-        "options go to pytest, as does everything after a second --.",
+        epilog="Paths and test ids narrow the run. All other options go to pytest, as do all "
+        "after a second --.",
     )
     parser.add_argument("--tier", metavar="NAME", help="default: the first tier that applies")
     parser.add_argument(
@@ -131,7 +134,22 @@ def parse(parser: Parser, call: Call, named: Request) -> tuple[Request, argparse
         no_venv=call.no_venv,
         prefix=call.prefix,
     )
-    return request, options
+    return _with_late_paths(call.project, request), options
+
+
+def _with_late_paths(project: Project, request: Request) -> Request:
+    """`--runslow tests/a.py` narrows the run, and `--ignore tests/a.py` does not."""
+    words, candidates = request.pytest_args, {}
+    for at, word in enumerate(words):
+        if not word.startswith("-") and (not at or words[at - 1] not in ("-k", "-m")):
+            with suppress(UserError, ValueError, OSError):
+                candidates[at] = _checked_path(project, word)
+    found = paths_among(project, request, candidates) if candidates else ()
+    return replace(
+        request,
+        paths=(*request.paths, *(candidates[at] for at in found)),
+        pytest_args=tuple(word for at, word in enumerate(words) if at not in found),
+    )
 
 
 def _sort(parser: Parser, arguments: Sequence[str]) -> tuple[list[str], list[str], list[str]]:

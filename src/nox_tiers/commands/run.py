@@ -23,6 +23,7 @@ from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.paths import covers, file_of
 from nox_tiers.records.result import Fault, Result
 from nox_tiers.records.units import count_of, show_duration
+from nox_tiers.records.wording import shorten
 from nox_tiers.reports import summary
 from nox_tiers.reports.board import Board
 from nox_tiers.reports.progress import Lines, Silent
@@ -36,6 +37,8 @@ from nox_tiers.runner.execution import Execution, describe_machine, execute
 from nox_tiers.runner.fingerprint import fingerprint
 from nox_tiers.runner.standalone import install
 from nox_tiers.runner.supervisor import Plan
+
+_MOST_WARNINGS = 30
 
 
 def main(call: Call, named: Request) -> int:
@@ -154,14 +157,19 @@ def _join_coverage(plan: Plan, execution: Execution) -> None:
             measured[0].python.executable, plan.out, plan.project.root
         )
         if report:
-            execution.recorder.sections.append(("Coverage of all jobs together", report))
+            execution.recorder.sections["Coverage of all jobs together", report] = None
         if failure:
             execution.recorder.journal.write(Fault(failure, part=measured[0].tally.key))
 
 
 def _print_sections(execution: Execution) -> None:
     recorder = execution.recorder
-    for title, text in recorder.sections:
+    sections, warnings = list(recorder.sections), list(recorder.warnings)
+    if warnings:
+        shown = [shorten(each.rstrip(), 1000) for each in warnings[:_MOST_WARNINGS]]
+        more = f"and {len(warnings) - len(shown):,} more, in the logs"
+        sections.insert(0, ("Warnings", "\n".join(shown + [more] * (len(warnings) > len(shown)))))
+    for title, text in sections:
         show(f"\n{one_line(title)}:\n{indented(recorder.secrets.hide(text), '  ')}")
 
 

@@ -39,9 +39,6 @@ def lane_for(
         quotas.append(("serial", 1))
     least = claim.memory * fit.NOMINAL_SHARE
     index = {device.uuid: at for at, device in enumerate(machine.devices)}
-    # A core is no use to a spare before it is free, and a quota counts live workers.
-    on_gpus = any(device.vendor != "cpu" for device in usable)
-    spares = unobtrusive and on_gpus and not quotas and not job.suite.exclusive
     return Lane(
         owner,
         pool=tuple(index[device.uuid] for device in usable if device.memory >= least),
@@ -53,7 +50,8 @@ def lane_for(
         exclusive=job.suite.exclusive,
         reusable=serial or not job.suite.isolate,
         start_seconds=estimates.start(job.suite.name) if estimates else 0.0,
-        ahead_seconds=estimates.imports(job.suite.name) if estimates and spares else None,
+        import_seconds=estimates.imports(job.suite.name) if estimates else 0.0,
+        unobtrusive=unobtrusive and not claim.decisive,
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from math import fsum
@@ -35,7 +35,10 @@ class Estimates:
         if file not in self._files:
             found = [group.files[file] for group in self._groups if file in group.files]
             tests = {name: time for each in reversed(found) for name, time in each.tests.items()}
-            self._files[file] = replace(found[0], tests=tests) if found else FileTimings()
+            wide = [name for each in found for name in each.all_devices]
+            self._files[file] = replace(
+                next(iter(found), FileTimings()), tests=tests, all_devices=wide
+            )
             self._guesses[file] = _mean(tests.values()) if tests else self._typical
         return self._files[file]
 
@@ -56,6 +59,9 @@ class Estimates:
     def measured(self, test_id: str) -> float | None:
         file, _, name = test_id.partition("::")
         return self.of_file(file).tests.get(name)
+
+    def needing_all_devices(self, files: Iterable[str]) -> set[str]:
+        return {f"{file}::{name}" for file in files for name in self.of_file(file).all_devices}
 
     def are_measured(self, ids: Sequence[str]) -> bool:
         """A few new tests do not turn a file's timings into guesses."""

@@ -8,13 +8,14 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from nox_tiers.planning import search
+from nox_tiers.planning.all_devices import as_remembered
 from nox_tiers.planning.batches import lane_for, make_batches
 from nox_tiers.planning.estimates import Estimates
 from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.routing import Admitted
 from nox_tiers.planning.selection import prerequisites
 from nox_tiers.planning.simulation import simulate
-from nox_tiers.planning.state import Action, Assign, Chunk, Seat, Split, Start, State
+from nox_tiers.planning.state import Action, Assign, Chunk, Seat, Split, Start, Starts, State
 from nox_tiers.records.job import Part, Placement
 from nox_tiers.records.machine import Machine
 from nox_tiers.records.project import Project
@@ -54,6 +55,7 @@ def forecast(
     *,
     collecting: float = 0.0,
     thorough: bool = True,
+    starts: Callable[[Machine, float], Starts] = Starts,
 ) -> Forecast:
     """Work that must wait for other work is played afterwards, which errs on the slow side."""
     stages: dict[int, list[Load]] = {}
@@ -63,7 +65,7 @@ def forecast(
     for _, stage_loads in sorted(stages.items()):
         imports = collecting if any(not load.part.command for load in stage_loads) else 0.0
         state = State.of(machine, result.seconds + imports)
-        state.spares_from = state.now
+        state.starts = starts(machine, state.now)
         for load in stage_loads:
             job = load.placement.job
             known = estimates(job.hardware.name)
@@ -77,7 +79,8 @@ def forecast(
                     unobtrusive=load.unobtrusive,
                 )
             )
-            state.add(map(Chunk.whole, make_batches(load.tests, job.suite, known, lane_of)))
+            tests = as_remembered(load.tests, load.placement, known)
+            state.add(map(Chunk.whole, make_batches(tests, job.suite, known, lane_of)))
         if thorough:
             _search_as_a_run_would(state)
         else:

@@ -15,6 +15,7 @@ from math import inf
 from nox_tiers.planning.state import (
     Action,
     Assign,
+    Batch,
     Chunk,
     Lane,
     Retire,
@@ -22,6 +23,7 @@ from nox_tiers.planning.state import (
     Split,
     Start,
     State,
+    UnderWay,
     Wait,
     Waiting,
 )
@@ -76,7 +78,7 @@ class _Room:
                 self.free[device] -= size
         self.soon = self.free[:]  # once idle and leaving workers are gone
         self.idle: list[Seat] = []
-        self.spares = [spare for spare in state.spares if not spare.leaving]
+        self.adopted: list[UnderWay] = []
         self.busy: list[tuple[float, Lane, Sequence[int]]] = []
         self.live: dict[Hashable, int] = defaultdict(int)
         self.working: dict[Hashable, int] = defaultdict(int)
@@ -193,15 +195,12 @@ class _Room:
         if len(allowed) < lane.devices:
             return False
         free = set(self.fitting(lane, self.free))
-        near = [s for s in self.spares if s.lane is lane and set(s.devices).issubset(allowed)]
-        fit = (spare for spare in near if spare.can_serve(batch))
-        if spare := min(fit, key=lambda spare: spare.ahead_of is not batch, default=None):
-            self.spares.remove(spare)
-            devices = spare.devices
-        elif near and any(
-            other.can_serve(later.chunk.batch)
+        if process := self._under_way(batch, allowed):
+            self.adopted.append(process)
+            devices = process.devices
+        elif not lane.reusable and any(
+            self._under_way(later.chunk.batch, allowed)
             for later in queue[position + 1 : _BACKFILL_DEPTH]
-            for other in near
         ):
             return False  # a later file is already imported for this room
         else:
@@ -213,11 +212,15 @@ class _Room:
         if crowded or full or alone:
             self._make_way(crowded, full, alone)
         else:
-            self.actions.append(Start(waiting, devices, spare))
+            self.actions.append(Start(waiting, devices, process))
         self.seats += 1
         self._take(self.free, self.live, lane, devices)
         self._occupy(lane, devices, until)
         return True
+
+    def _under_way(self, batch: Batch, allowed: list[int]) -> UnderWay | None:
+        free = (each for each in self.state.starts.under_way(batch) if each not in self.adopted)
+        return next((each for each in free if set(each.devices).issubset(allowed)), None)
 
     def _pick_devices(self, lane: Lane, allowed: list[int], free: set[int]) -> tuple[int, ...]:
         # Fill devices one by one while other work wants whole ones; else spread the load.

@@ -25,12 +25,14 @@ class Claim(NamedTuple):
     devices: int
     memory: int = 0  # what it said that it needs on each
     shared: bool = False  # whether other tests may have the rest
+    decisive: bool = False  # for a test in doubt: its worker collects only once it has the devices
 
 
 class Admitted(NamedTuple):
     test: Test
     claim: Claim
     models: tuple[str, ...]  # one for each of its marks
+    widened: bool = False  # it has all devices, since fewer made it skip or differ
 
 
 @dataclass
@@ -64,7 +66,7 @@ def route(
 ) -> Routing:
     """`sizes` are the job's siblings, and `included` what its included suites select."""
     job = placement.job
-    taken = {test.id: owner for owner, other in included for test in other.tests}
+    taken = {test.identity: owner for owner, other in included for test in other.tests}
     taken |= {verdict.id: owner for owner, other in included for verdict in other.verdicts}
     own = _Size(job, manifest.tests, models)
     others: dict[Job, list[Test]] = {}
@@ -78,11 +80,11 @@ def route(
     on_gpus = job.hardware is AS_FOUND and placement.pool[0].vendor != "cpu"
     as_found = len(fit.most_for_one_test(job.hardware, placement.pool)) if on_gpus else 1
     for test in own.tests.values():
-        size, found = _destination(test.id, family, as_found)
-        if size is not own or test.id in taken:
+        size, found = _destination(test.identity, family, as_found)
+        if size is not own or test.identity in taken:
             elsewhere.add(test.bond)
-            routing.passed_on[test.id] = taken.get(test.id, size.job)
-            routing.in_other_sizes += test.id not in taken and not test.skipped
+            routing.passed_on[test.id] = taken.get(test.identity, size.job)
+            routing.in_other_sizes += test.identity not in taken and not test.skipped
             continue
         routing.demands[test.id] = found.demand
         if placement.unavailable:
@@ -112,7 +114,9 @@ class _Size:
         self.rank = (group.devices or float("inf"), group.memory or float("inf"), group.name)
         self.notes: list[str] = []
         # A skip mark is how a test does without a gated or huge model.
-        self.tests = {t.id: t._replace(models=()) if t.skipped and t.models else t for t in tests}
+        self.tests = {
+            t.identity: t._replace(models=()) if t.skipped and t.models else t for t in tests
+        }
         self._models = models
         self.fit = cache(self._fit)
         self.bonded: dict[str, set[Demand | None]] = {}
@@ -155,9 +159,9 @@ def largest(demands: Collection[Demand]) -> Demand:
     )
 
 
-def _destination(test_id: str, family: Sequence[_Size], as_found: int) -> tuple[_Size, _Fit]:
+def _destination(identity: str, family: Sequence[_Size], as_found: int) -> tuple[_Size, _Fit]:
     """The first size that fits and selects the test. If none fits, the largest reports it."""
-    selecting = [size for size in family if test_id in size.tests]
+    selecting = [size for size in family if identity in size.tests]
     top = max(selecting, key=lambda size: size.rank)
     suite, group = top.job.suite, top.job.hardware
     takes_all = suite.devices is None and group.accelerator is not None
@@ -166,12 +170,14 @@ def _destination(test_id: str, family: Sequence[_Size], as_found: int) -> tuple[
     else:
         unmarked = Demand((group.devices or 1) if takes_all else as_found)
     for size in selecting:
-        test = size.tests[test_id]
-        if takes_all and test.demand is None and size.rank[:2] < top.rank[:2]:
+        test = size.tests[identity]
+        # Only the largest size is sure not to excuse a test that says nothing of its needs.
+        excused = test.is_excused and not top.tests[identity].is_excused
+        if test.demand is None and size.rank[:2] < top.rank[:2] and (takes_all or excused):
             continue
         if not (found := size.fit(size.demand(test, unmarked), test.models)).problem:
             return size, found
-    test = top.tests[test_id]
+    test = top.tests[identity]
     return top, top.fit(top.demand(test, unmarked), test.models)
 
 

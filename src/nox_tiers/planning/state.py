@@ -5,9 +5,9 @@ from __future__ import annotations
 import heapq
 from bisect import insort
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
-from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from nox_tiers.planning.routing import Admitted
 from nox_tiers.records.machine import Machine
@@ -33,7 +33,8 @@ class Lane:
     exclusive: bool = False
     reusable: bool = True
     start_seconds: float = 0.0
-    ahead_seconds: float | None = None  # of those, what a spare does early; None: it has no spares
+    import_seconds: float = 0.0  # of those, the ones that need no device
+    unobtrusive: bool = False  # its workers may import beside a test that has their devices
     start_gap: float = 0.0  # between two chunks' starts on one device
 
 
@@ -78,7 +79,7 @@ class Waiting(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Seat:
-    """A live worker. Its claim stands until it is gone; a spare has none yet."""
+    """A live worker. Its claim stands until it is gone."""
 
     id: int
     lane: Lane
@@ -88,11 +89,6 @@ class Seat:
     committed: int = 0  # the chunk's tests before this one can no longer be taken from it
     leaving: bool = False
     pace: float = 1.0  # how many times as long as estimated its chunk's tests are taking
-    ahead_of: Batch | None = None  # what it imported, if it began as a spare
-
-    def can_serve(self, batch: Batch) -> bool:
-        """As a spare. An isolated file must be the only one that its process has imported."""
-        return batch.lane is self.lane and (self.lane.reusable or batch is self.ahead_of)
 
     def _rest(self, position: int) -> float:
         assert self.chunk
@@ -116,10 +112,17 @@ class Seat:
         self.pace = (seconds + _PACE_PRIOR) / (expected + _PACE_PRIOR)
 
 
+class UnderWay(Protocol):
+    """A process that was started for these devices before they were free."""
+
+    @property
+    def devices(self) -> tuple[int, ...]: ...
+
+
 class Start(NamedTuple):
     waiting: Waiting
     devices: tuple[int, ...]
-    spare: Seat | None = None
+    under_way: UnderWay | None = None
 
 
 class Assign(NamedTuple):
@@ -156,18 +159,45 @@ class Others:
     exclusive: bool = False  # one of them is for the whole host
 
 
+class Starts:
+    """When new workers will be ready, given that only so many import at once."""
+
+    def __init__(self, machine: Machine | None = None, now: float = 0.0) -> None:
+        self.turns = [now] * starts_at_once(machine) if machine else []  # when each core is free
+
+    def to_simulate(self, now: float) -> Starts:
+        other = copy(self)
+        other.turns = self.turns[:]
+        return other
+
+    def under_way(self, batch: Batch) -> Sequence[UnderWay]:
+        """Processes that could take this batch, and have a head start."""
+        return ()
+
+    def book(self, start: Start, now: float) -> float:
+        """When this worker can begin its first test."""
+        lane = start.waiting.chunk.batch.lane
+        return self.take_turn(lane, now) + lane.start_seconds
+
+    def take_turn(self, lane: Lane, earliest: float) -> float:
+        if not self.turns or not lane.start_seconds:
+            return earliest
+        begins = max(earliest, self.turns[0])
+        seconds = min(lane.import_seconds or lane.start_seconds, START_TURN_SECONDS)
+        heapq.heapreplace(self.turns, begins + seconds)
+        return begins
+
+
 @dataclass
 class State:
     capacity: Sequence[int]
     now: float = 0.0
     queues: dict[Lane, list[Waiting]] = field(default_factory=dict)
     seats: dict[int, Seat] = field(default_factory=dict)
-    spares: list[Seat] = field(default_factory=list)  # importing, or waiting for their devices
     others: Others = field(default_factory=Others)
-    starters: list[float] = field(default_factory=list)  # when each core is free to start a worker
+    starts: Starts = field(default_factory=Starts)
     more_coming: bool = False  # parts are being collected, whose tests may need the room
     next_start: dict[int, float] = field(default_factory=dict)  # by device, under a start_gap
-    spares_from: float = inf  # in a simulation, when it could have begun to start spares
     seats_made: int = 0
     first_rank: float = 0
     last_rank: float = 0
@@ -175,7 +205,7 @@ class State:
     @classmethod
     def of(cls, machine: Machine, now: float = 0.0) -> State:
         capacity = [device.memory for device in machine.devices]
-        return cls(capacity, now, starters=[now] * starts_at_once(machine))
+        return cls(capacity, now, starts=Starts(machine, now))
 
     def add(self, chunks: Iterable[Chunk], *, first: bool = False) -> None:
         for chunk in chunks:
@@ -196,37 +226,12 @@ class State:
 
     def with_order(self, chunks: Iterable[Chunk]) -> State:
         """A copy to simulate on, which has the host to itself."""
-        copy = State(self.capacity, self.now, starters=self.starters[:], seats_made=self.seats_made)
-        copy.seats = {seat.id: replace(seat) for seat in self.seats.values()}
-        copy.spares = [replace(spare) for spare in self.spares if not spare.leaving]
-        copy.spares_from, copy.next_start = self.now, self.next_start.copy()
-        copy.add(chunks)
-        return copy
-
-    def add_spare(self, batch: Batch, devices: tuple[int, ...]) -> Seat:
-        spare = self._new_seat(batch.lane, devices)
-        spare.ahead_of, spare.free_at = batch, self.now + (batch.lane.ahead_seconds or 0.0)
-        self.spares.append(spare)
-        return spare
-
-    def _new_seat(self, lane: Lane, devices: tuple[int, ...]) -> Seat:
-        self.seats_made += 1
-        return Seat(self.seats_made - 1, lane, devices)
-
-    def _time_to_start(self, start: Start) -> float:
-        lane = start.waiting.chunk.batch.lane
-        ahead = lane.ahead_seconds or 0.0
-        if start.spare:
-            imported = start.spare.free_at
-        elif not self.starters or not lane.start_seconds:
-            return lane.start_seconds
-        else:
-            foreseen = ahead and start.waiting.rank > 0  # not a split's tail, nor a second try
-            begins = max(min(self.spares_from if foreseen else inf, self.now), self.starters[0])
-            turn = min(ahead or lane.start_seconds, START_TURN_SECONDS)
-            heapq.heapreplace(self.starters, begins + turn)
-            imported = begins + ahead
-        return max(0.0, imported - self.now) + lane.start_seconds - ahead
+        starts = self.starts.to_simulate(self.now)
+        other = State(self.capacity, self.now, starts=starts, seats_made=self.seats_made)
+        other.seats = {seat.id: replace(seat) for seat in self.seats.values()}
+        other.next_start = self.next_start.copy()
+        other.add(chunks)
+        return other
 
     def apply(self, action: Start | Assign | Retire | Split) -> Seat:
         if isinstance(action, Retire):
@@ -245,11 +250,9 @@ class State:
         if not self.queues[lane]:
             del self.queues[lane]
         if isinstance(action, Start):
-            if action.spare:
-                self.spares.remove(action.spare)
-            seat = action.spare or self._new_seat(lane, action.devices)
-            self.seats[seat.id] = seat
-            begins = self.now + self._time_to_start(action)
+            seat = self.seats[self.seats_made] = Seat(self.seats_made, lane, action.devices)
+            self.seats_made += 1
+            begins = self.starts.book(action, self.now)
         else:
             seat, begins = action.seat, self.now
         if lane.start_gap:

@@ -5,23 +5,27 @@ from __future__ import annotations
 import os
 import queue
 import threading
+import warnings
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 
-from nox_tiers.plugin import xdist_adapter
-from nox_tiers.plugin.describing import by_id, describe
+from nox_tiers.plugin import arguments, xdist_adapter
+from nox_tiers.plugin.describing import describe
 from nox_tiers.plugin.footprint import is_unobtrusive
+from nox_tiers.plugin.narrowing import leave_out
+from nox_tiers.plugin.outputs import Outputs, wants_benchmarks
 from nox_tiers.plugin.probing import probe
+from nox_tiers.plugin.report_text import output_of, text_of
 from nox_tiers.plugin.role import Role
-from nox_tiers.plugin.tree import output_of, text_of
+from nox_tiers.plugin.unreported import report_outcome
 from nox_tiers.processes.link import Link, Packet
 from nox_tiers.records.manifest import MOST_TESTS, Manifest, Verdict
-from nox_tiers.records.messages import Attach, Collect, Collected, Collecting, Finish
+from nox_tiers.records.messages import Attach, Collect, Collected, Finish, Halted
 from nox_tiers.records.outcomes import Outcome
-from nox_tiers.records.paths import Scope, covers, file_of
+from nox_tiers.records.paths import covers, file_of
 
 
 def main(link: Link, _files: Sequence[int]) -> int:
@@ -37,101 +41,127 @@ def main(link: Link, _files: Sequence[int]) -> int:
 
 class Controller(Role):
     def __init__(self, link: Link, order: Collect) -> None:
-        super().__init__(link, order.run)
+        super().__init__(link, order.run, order.only_files, order.crashed)
         self._order = order
-        self._narrowing = Scope(order.run.narrowing)
-        self._named_tests = [path for path in order.run.paths if "::" in path]
-        self._scope = Scope(order.run.paths if self._named_tests else ())
-        self._seen: list[pytest.Item] = []
+        self._hosts = self._benchmarks = False
         self._env = os.environ.copy()
-
-    def wants(self, file: str) -> bool:
-        order = self._order
-        return not order.list_files and order.only_file in (None, file) and self._selects(file)
-
-    def _selects(self, file: str) -> bool:
-        return self._narrowing.has_file(file) and file not in self._order.crashed_files
+        self._warnings: set[object] = set()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         options = early_config.known_args_namespace  # pytest-cov picks its role from these
+        self._benchmarks = self._order.may_benchmark and wants_benchmarks(options)
+        self._hosts = bool(self._order.workers) and not self._benchmarks
         options.dist = "load"
-        if not self._order.workers:
+        if not self._hosts:
             options.cov_source = []
+        self.outputs = Outputs(
+            self.run, self.run.name, "reports" if self._hosts else "only collects"
+        )
+        early_config.pluginmanager.register(self.outputs)
         return (yield)
 
     def configure_options(self, config: pytest.Config) -> None:
         option = config.option
         if option.collectonly:
             raise pytest.UsageError("--collect-only would run no test; give it after nox's --")
-        if self._order.workers and not config.pluginmanager.has_plugin("xdist"):
+        if self._hosts and not config.pluginmanager.has_plugin("xdist"):
             raise pytest.UsageError(
                 "nox-tiers needs pytest-xdist; remove -p no:xdist, or use --serial"
             )
         if option.basetemp:  # pytest empties it, and other parts are running
             Path(option.basetemp).mkdir(parents=True, exist_ok=True)
             option.basetemp = str(Path(option.basetemp, self.run.name))
-        if self._order.workers:
+        if self._hosts:
             option.dist = "load"
         else:
-            option.xmlpath = option.basetemp = None
+            option.basetemp = None
             option.usepdb = option.trace = False
 
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._seen.append(item)
-        if len(self._seen) > MOST_TESTS:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
+        # Plugins tell from this that workers run the tests, and so upload or delete nothing here
+        # on their own account. Set any earlier, it would make xdist start workers itself.
+        session.config.option.numprocesses = max(1, self._order.workers)
+        return (yield)
+
+    def pytest_itemcollected(self) -> None:
+        if len(self.collection.items) > MOST_TESTS:
             raise pytest.UsageError(f"more than {MOST_TESTS:,} tests; split this suite")
+
+    def pytest_warning_recorded(
+        self, warning_message: warnings.WarningMessage, when: str, nodeid: str
+    ) -> None:
+        if when != "runtest":
+            self._warnings.add((str(warning_message.message), when, nodeid))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self.send(Collecting(None, self.log_size()))
-        unobtrusive = is_unobtrusive(session.config, self.strays)
+        self.end_collection()
+        items = self.collection.by_identity(session.items)
+        manifest = self._manifest(session, items)
         self.strays.end_those_of_imports()
-        self.send(Collected(replace(self._manifest(session), unobtrusive=unobtrusive)))
-        failures = self._host_workers(session) if self._order.workers else 0
-        # The exit status is then pytest's own word on all else, such as a coverage floor.
-        session.testsfailed, session.testscollected = failures, max(1, session.testscollected)
-        return True
+        self.send(Collected(manifest, self._hosts))
+        if not self._hosts:
+            return True
+        if manifest.files:  # so that no plugin takes an isolated file's tests for all there are
+            session.config.option.file_or_dir = arguments.as_typed(self.run.root, manifest.files)
+        finish = self._host_workers(session)
+        leave_out(session.config, session.items, {items.get(each) for each in finish.deselected})
+        session.testscollected = len(session.items)
+        by_id = dict(self.ids.numbered(items.values())) if finish.unreported else {}
+        for verdict in finish.unreported:
+            if verdict.id not in self.collection.problems:
+                failed = report_outcome(session, self.run.root, verdict, by_id.get(verdict.id))
+                self.accounted_for += failed
+        return self.end_session(session, finish.failures, reports=True)
 
-    def _manifest(self, session: pytest.Session) -> Manifest:
-        items = {
-            key: item
-            for key, item in by_id(session.items, self.ids).items()
-            if self._scope.has_test(key) and self._narrowing.has_test(key)
-        }
-        imported = self.tree.import_env
+    def _manifest(self, session: pytest.Session, items: dict[str, pytest.Item]) -> Manifest:
+        order, imported = self._order, self.collection.import_env
+        listing = order.only_files == frozenset()
+        files = [file for file in self.collection.passed_over if file not in order.crashed]
+        benchmarks = ("benchmark" in getattr(item, "fixturenames", ()) for item in items.values())
         return Manifest(
             tests=describe(items, self.ids, self.run.shards),
             verdicts=tuple(self._verdicts()),
-            files=tuple(filter(self._selects, self.tree.put_off)) if self._order.list_files else (),
+            files=tuple(files) if listing else (),
             env={
                 k: v for k, v in os.environ.items() if v not in (self._env.get(k), imported.get(k))
             },
-            probed={} if self._order.probes is None else probe(items, self._order.probes),
+            probed={}
+            if order.probes is None
+            else probe(dict(self.ids.numbered(items.values())), order.probes),
             maxfail=self.maxfail,
             uncaptured=session.config.getoption("capture") in ("no", "tee-sys"),
+            objection=self.objection(session),
+            one_process=self._benchmarks
+            and (listing or session.config.option.benchmark_only or any(benchmarks)),
+            unobtrusive=is_unobtrusive(session.config, self.strays),
         )
 
     def _verdicts(self) -> Iterator[Verdict]:
-        narrowing = self.run.narrowing
-        for name, report in self.tree.problems.items():
-            if self._narrowing.has_file(file_of(name)) or any(covers(name, p) for p in narrowing):
-                if report.skipped:
-                    yield Verdict(name, "skipped", text_of(report))
-                else:
-                    outcome: Outcome = "crashed" if name in self.tree.exited else "error"
-                    yield Verdict(name, outcome, text_of(report) + output_of(report))
+        collection = self.collection
+        for name, report in collection.problems.items():
+            if not self.narrowing.selects(name):
+                continue
+            if report.skipped:
+                yield Verdict(name, "skipped", text_of(report))
+            else:
+                outcome: Outcome = "crashed" if name in collection.exited else "error"
+                yield Verdict(name, outcome, text_of(report) + output_of(report))
+        named_tests = [path for path in self.run.paths if "::" in path]
         seen: dict[str, list[str]] = {}
-        for item in self._seen if self._named_tests else ():
+        for item in collection.items if named_tests else ():
             seen.setdefault(self.ids.file_of(item), []).append(self.ids.of(item))
-        for path in self._named_tests:
+        for path in named_tests:
             file = file_of(path)
-            broken = any(covers(name, path) for name in self.tree.problems)
+            imported = self.narrowing.selects(file) and file not in collection.passed_over
+            broken = any(covers(name, path) for name in collection.problems)
             tests = (test for name, ids in seen.items() if covers(file, name) for test in ids)
-            if self.wants(file) and not broken and not any(covers(path, test) for test in tests):
+            if imported and not broken and not any(covers(path, test) for test in tests):
                 yield Verdict(path, "error", f"{file} has no such test; correct the suite's paths")
 
-    def _host_workers(self, session: pytest.Session) -> int:
+    def _host_workers(self, session: pytest.Session) -> Finish:
         inbox: queue.SimpleQueue[Packet | xdist_adapter.NodeEvent] = queue.SimpleQueue()
 
         def listen() -> None:
@@ -140,13 +170,28 @@ class Controller(Role):
 
         threading.Thread(target=listen, daemon=True).start()
         nodes = xdist_adapter.Nodes(session.config, self._order.workers, inbox.put)
-        finish = None
+        finish, halted = None, False
         while finish is None or nodes:
             event = inbox.get()
             if not isinstance(event, Packet):
-                nodes.handle(event)
+                if self._is_news(*event):
+                    nodes.handle(event)
             elif isinstance(event.message, Attach):
                 nodes.attach(event.message.worker, event.files)
             elif isinstance(event.message, Finish):
                 finish = event.message
-        return finish.failures
+            if not halted and (halted := bool(session.shouldfail or session.shouldstop)):
+                self.send(Halted(self.objection(session)))
+        # Plugins hold the workers' output against this, to see whether they have it all.
+        missing = nodes.lost or not finish.complete
+        session.config.option.numprocesses = max(1, nodes.finished + missing)
+        return finish
+
+    def _is_news(self, name: str, fields: dict[str, Any]) -> bool:
+        """Each worker repeats the warnings of collection."""
+        if name == "testreport":
+            self.accounted_for += fields["rep"].failed and not hasattr(fields["rep"], "wasxfail")
+        elif name == "warning_recorded" and fields["when"] != "runtest":
+            warning = str(fields["warning_message"].message), fields["when"], fields["nodeid"]
+            return warning not in self._warnings
+        return True

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+import hashlib
+import warnings
+from collections.abc import Mapping
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
-from pytest_rerunfailures import get_reruns_count
-from pytest_shard.pytest_shard import sha256hash
+from pytest_rerunfailures import get_reruns_condition, get_reruns_count
 
+from nox_tiers.plugin.ids import Ids
 from nox_tiers.plugin.marks import demand_of, model_requests
-from nox_tiers.plugin.tree import Ids
+from nox_tiers.plugin.traits import TraitReader
 from nox_tiers.records.manifest import Reruns, Test
 
 _ORDER_MARKS = frozenset({"order", "run", "first", "second", "last", "incremental"})
@@ -19,60 +19,34 @@ _DEPENDENCY_MARKS = frozenset({"dependency", "depends"})
 _NO_RERUNS = Reruns()
 
 
-def by_id(items: Iterable[pytest.Item], ids: Ids) -> dict[str, pytest.Item]:
-    """Items that share an id, as some plugins make them, are numbered: none may be lost."""
-    found: dict[str, pytest.Item] = {}
-    repeats: Counter[str] = Counter()
-    for item in items:
-        key = ids.of(item)
-        repeats[key] += 1
-        found[key if repeats[key] == 1 else f"{key}#{repeats[key]}"] = item
-    return found
-
-
-def is_skipped(item: pytest.Item) -> bool:
-    return _holds(evaluate_skip_marks, item)
-
-
-def may_fail(item: pytest.Item) -> bool:
-    return _holds(evaluate_xfail_marks, item)
-
-
-def _holds(marks: Callable[[pytest.Item], object], item: pytest.Item) -> bool:
-    try:
-        return marks(item) is not None
-    except (Exception, pytest.fail.Exception):  # pytest will report it, at the test's set-up
-        return False
-
-
 def describe(items: Mapping[str, pytest.Item], ids: Ids, shards: int) -> tuple[Test, ...]:
-    files = {key: ids.file_of(item) for key, item in items.items()}
+    """`items` are by identity."""
+    files = {identity: ids.file_of(item) for identity, item in items.items()}
     bonds = _bonds(items, files)
+    traits_of = TraitReader()
     tests = []
-    for key, item in items.items():
-        bond = bonds.get(key)
-        hashed = sha256hash(ascii(bond) if bond else _encodable(key)) % shards if shards > 1 else 0
+    for identity, (test_id, item) in zip(items, ids.numbered(items.values()), strict=True):
+        bond = bonds.get(identity)
         test = Test(
-            key,
-            files[key],
-            None,
-            (),
-            bond,
-            is_skipped(item),
-            _reruns(item),
-            hashed,
-            may_fail=may_fail(item),
+            test_id,
+            files[identity],
+            bond=bond,
+            traits=traits_of(item),
+            reruns=_reruns(item),
+            hashed_shard=_hash(ascii(bond) if bond else item.nodeid) % shards if shards > 1 else 0,
+            numbered_id=None if identity == test_id else identity,
         )
         try:
             tests.append(test._replace(demand=demand_of(item), models=model_requests(item)))
         except ValueError as error:
             line = "" if item.location[1] is None else f":{item.location[1] + 1}"
-            tests.append(test._replace(mistake=f"{files[key]}{line}: {error}"))
+            tests.append(test._replace(mistake=f"{test.file}{line}: {error}"))
     return tuple(tests)
 
 
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+def _hash(text: str) -> int:
+    """As pytest-shard computes it."""
+    return int.from_bytes(hashlib.sha256(text.encode(errors="backslashreplace")).digest(), "little")
 
 
 def _bonds(items: Mapping[str, pytest.Item], files: Mapping[str, str]) -> dict[str, str]:
@@ -116,7 +90,7 @@ def _reruns(item: pytest.Item) -> Reruns:
         return _NO_RERUNS
     mark = item.get_closest_marker("flaky")
     own = mark.kwargs if mark else {}
-    if not own.get("condition", True):
+    if "condition" in own and not _condition_holds(item):
         return _NO_RERUNS
 
     def patterns(name: str) -> tuple[str, ...]:
@@ -125,6 +99,16 @@ def _reruns(item: pytest.Item) -> Reruns:
         return tuple(getattr(each, "__name__", each) for each in found or ())
 
     return Reruns(int(times), patterns("only_rerun"), patterns("rerun_except"))
+
+
+def _condition_holds(item: pytest.Item) -> bool:
+    """A crash leaves no exception, so a condition that needs one does not hold."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return bool(get_reruns_condition(item))
+        except (Exception, pytest.fail.Exception):
+            return False
 
 
 def _rerun_patterns(config: pytest.Config, name: str) -> list[str]:

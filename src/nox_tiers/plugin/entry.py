@@ -25,6 +25,10 @@ def pytest_configure(config: pytest.Config) -> None:
         "abilities. Repeat it for more.",
     ):
         config.addinivalue_line("markers", line)
+    # pytest-shard comes with us, and would announce "this shard" in runs that have none.
+    unsharded = (config.getoption("shard_id", 0), config.getoption("num_shards", 1)) == (0, 1)
+    if unsharded and (shard := config.pluginmanager.get_plugin("pytest-shard")):
+        config.pluginmanager.unregister(shard)
 
 
 class Models:

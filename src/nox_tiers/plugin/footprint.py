@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,6 @@ from nox_tiers.plugin.strays import Strays
 _OTHER_RUNTIMES = ("cupy", "jax", "tensorflow")
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 _OURS = Path(__file__).parent
-_EXCUSE = re.compile(rb"(?<!mark\.)\b(?:skip|skipTest|SkipTest|xfail)\b")
 
 
 def is_unobtrusive(config: pytest.Config, strays: Strays) -> bool:
@@ -47,8 +45,3 @@ def _has_session_hooks(config: pytest.Config) -> bool:
     functions = (inspect.unwrap(each.function) for hook in hooks for each in hook.get_hookimpls())
     files = (Path(each.__code__.co_filename) for each in functions if hasattr(each, "__code__"))
     return any(_INSTALLED.isdisjoint(f.parts) and _OURS not in f.parents for f in files)
-
-
-def excuses_itself(file: Path) -> bool:
-    """Its tests might skip on what the import saw, such as free memory, and nobody could tell."""
-    return bool(_EXCUSE.search(file.read_bytes()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 
 import pytest
 
@@ -17,10 +17,9 @@ class MaskGuard:
         self._given = {name: os.environ.get(name) for name in (*MASK_VARIABLES, ROCR_MASK)}
         self.problem: str | None = None  # with a fixture
 
-    def changed_by_imports(self, imported: Mapping[str, str], *, first: bool) -> str | None:
+    def changed_by_imports(self) -> str | None:
         for name, given in self._given.items():
-            found = os.environ.get(name) if first else imported.get(name, given)
-            if _visible(found) != _visible(given):
+            if _visible(found := os.environ.get(name)) != _visible(given):
                 return _complaint(name, given, found, "a conftest or an import")
         return None
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 import pytest
 
-from nox_tiers.plugin.tree import output_of, text_of
+from nox_tiers.plugin.report_text import output_of, text_of
 from nox_tiers.records.messages import MOST_TEXT, Finished
 from nox_tiers.records.outcomes import Outcome
 from nox_tiers.records.wording import shorten
@@ -93,12 +93,12 @@ class Outcomes:
             self._in_fixture = False
             self._fixtures[fixturedef.scope in ("session", "package")] += self._now() - began
 
-    def finish(self, test_id: str) -> Finished:
+    def finish(self) -> Finished:
         seconds = self._now() - self._began
         outcome, message = self._outcome()
         attempts = max(1, self._attempts)
+        properties = getattr(self._reports[-1], "user_properties", ()) if self._reports else ()
         return Finished(
-            test_id,
             "flaky" if outcome == "passed" and attempts > 1 else outcome,
             shorten(message, MOST_TEXT),
             attempts,
@@ -106,7 +106,11 @@ class Outcomes:
             fixture_seconds=self._fixtures[False],
             session_seconds=self._fixtures[True],
             trouble=self._trouble(failed=outcome in ("failed", "error")),
+            properties=tuple((str(name), str(value)) for name, value in properties),
         )
+
+    def skipped_a_subtest(self) -> bool:
+        return any(report.skipped and _is_subtest(report) for report in self._reports)
 
     def _outcome(self) -> tuple[Outcome, str]:
         if failures := [report for report in self._reports if report.failed]:

@@ -39,7 +39,8 @@ def probe(items: Mapping[str, pytest.Item], filters: Sequence[Filter]) -> dict[s
         own = failing(by_item, item)
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         values = tuple(f"{name}={_shown(value)}" for name, value in parameters.items())
-        found[key] = Probed(known[marks] | own if own else known[marks], values, "skip" in marks)
+        fails = known[marks] | own if own else known[marks]
+        found[key] = Probed(fails, values, "skip" in marks, item.nodeid)
     return found
 
 

@@ -2,50 +2,58 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import sys
 import traceback
-from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Generator
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from os import fstat  # bound now, so that a test's mocks cannot reach it
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import _pytest.pathlib
 import pytest
 
-from nox_tiers.plugin import handover, warm_up
+from nox_tiers.plugin import handover, preloaded_variables, warm_up
+from nox_tiers.plugin.arguments import arguments_for
+from nox_tiers.plugin.closing_words import ClosingWords
+from nox_tiers.plugin.collection import Collection
+from nox_tiers.plugin.ids import Ids
 from nox_tiers.plugin.joint_coverage import leave_reports_to_the_run
+from nox_tiers.plugin.narrowing import Narrowing
+from nox_tiers.plugin.outputs import Outputs
 from nox_tiers.plugin.strays import Strays
-from nox_tiers.plugin.tree import Ids, Tree
 from nox_tiers.processes.link import Link
-from nox_tiers.records.messages import Capturing, Collecting, Done, PytestRun, Summary
-from nox_tiers.records.paths import file_of, is_glob
+from nox_tiers.records.messages import Capturing, Collecting, Done, PytestRun
 
 T = TypeVar("T")
-
-_NEEDED_PLUGINS = ("nox_tiers", "xdist", "rerunfailures")
 
 
 class Role:
     """A plugin for one process of one part."""
 
-    def __init__(self, link: Link, run: PytestRun) -> None:
+    outputs: Outputs
+
+    def __init__(
+        self,
+        link: Link,
+        run: PytestRun,
+        only_files: frozenset[str] | None,
+        crashed: frozenset[str],
+    ) -> None:
         self.link, self.run = link, run
         self.ids = Ids(run.root)
-        self.tree = Tree(self.ids, self.wants, self._importing)
+        self.narrowing = Narrowing(run, self.ids)
+        self.collection = Collection(self.ids, only_files, crashed, self._importing)
         self.strays = Strays()
         self.maxfail = 0
+        self.accounted_for = 0  # of the failures that pytest has counted, those that nox knows of
+        self._closing_words = ClosingWords(self.log_size)
         self._status = int(pytest.ExitCode.INTERNAL_ERROR)
-        self._tests = 0
         self._pid = os.getpid()
         self._log = os.dup(1)
         self._sent_captures = False
-
-    def wants(self, file: str) -> bool:
-        raise NotImplementedError
+        self._until_collected, self._until_done = ExitStack(), ExitStack()
 
     def send(self, message: object, files: tuple[int, ...] = ()) -> None:
         if os.getpid() != self._pid:  # a test forked, and the copy ran on into pytest
@@ -53,9 +61,11 @@ class Role:
         with suppress(ConnectionError):  # nox is gone, and the keeper is about to end us
             self.link.send(message, files)
 
-    def _importing(self, file: str) -> AbstractContextManager[None]:
+    def _importing(self, collector: pytest.Collector) -> AbstractContextManager[None]:
+        self.send(Collecting(self.ids.of(collector), self.log_size()))
+        if not isinstance(collector, pytest.File):
+            return nullcontext()
         self.share_captures()
-        self.send(Collecting(file, self.log_size()))
         return self.strays.importing()
 
     def log_size(self) -> int:
@@ -72,25 +82,23 @@ class Role:
 
     def install(self) -> None:
         warm_up.after_fork()
-        handover.waiting += [self, self.tree]
+        self._until_collected.enter_context(preloaded_variables.watching_writes(self.send))
+        handover.waiting += [self, self.narrowing, self.collection, self._closing_words]
 
     def run_pytest(self) -> None:
         self.install()
         args = arguments_for(self.run)
         sys.argv = ["pytest", *args]
-        with ExitStack() as clean_up:
+        with self._until_done as clean_up:
             # Older pytest releases delete old temporary folders at exit, which gets little time.
             _pytest.pathlib.atexit = SimpleNamespace(register=clean_up.callback)  # type: ignore[attr-defined]
             self._status = int(pytest.main(args))
 
-    def done(self) -> int:
+    def done(self, *, has_controller: bool = False) -> int:
         """All that is left is the interpreter's exit, so any other status than 0 is its fault."""
-        self.send(Done(self._status, self._tests))
+        self.send(self._closing_words.summary(has_controller=has_controller))
+        self.send(Done(self._status, len(self.collection.items)))
         return 0
-
-    @pytest.hookimpl(specname="pytest_itemcollected")
-    def pytest_count_item(self) -> None:
-        self._tests += 1
 
     def configure_options(self, config: pytest.Config) -> None:
         """Runs before xdist reads its options."""
@@ -115,6 +123,38 @@ class Role:
         if self.run.joint_coverage:
             leave_reports_to_the_run(session.config)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection_modifyitems")
+    def pytest_end_of_imports(self) -> Generator[None]:
+        self.send(Collecting(None, self.log_size()))
+        return (yield)
+
+    def end_collection(self) -> None:
+        self._until_collected.close()
+        self.accounted_for += self.collection.failures
+
+    def objection(self, session: pytest.Session) -> str:
+        """Why pytest fails the session, besides the tests that failed."""
+        if halt := session.shouldfail or session.shouldstop:
+            return str(halt)
+        unexplained = session.testsfailed > self.accounted_for
+        return "a plugin counted a failure in session.testsfailed" * unexplained
+
+    def end_session(self, session: pytest.Session, failures: int, *, reports: bool) -> bool:
+        """Ends the test loop as pytest's own does, so that its exit status is its own word.
+
+        nox's count of `failures` takes the place of the attempts that failed here, since a retry
+        or a quarantine may have excused those. Whatever plugins have added stays.
+        """
+        session.testsfailed = max(0, session.testsfailed - self.accounted_for) + failures
+        session.testscollected = max(1, session.testscollected)  # an empty shard is no fault
+        if reports and self.run.several:
+            self._until_done.enter_context(self.outputs.keeping_unknown_files(session.config))
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
+        if session.shouldstop:
+            raise session.Interrupted(session.shouldstop)
+        return True
+
     def _logging_failure(self) -> Generator[None, T, T]:
         try:
             return (yield)
@@ -122,44 +162,3 @@ class Role:
             if "PYTEST_XDIST_TESTRUNUID" in os.environ:  # xdist would tell only its controller
                 os.write(self._log, traceback.format_exc(-3).encode(errors="replace"))
             raise
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None]:
-        sys.stdout.flush()
-        start = self.log_size()
-        yield
-        sys.stdout.flush()
-        warnings = {each.message for each in terminalreporter.stats.get("warnings", ())}
-        self.send(Summary(start, self.log_size(), len(warnings)))
-
-
-def arguments_for(run: PytestRun) -> list[str]:
-    """Test ids are given as their files, since most files are not imported at first."""
-    args = [*map(str, _places(run)), "-p", handover.__name__, f"--rootdir={run.root}"]
-    if os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD"):
-        args += [f"-p{name}" for name in _NEEDED_PLUGINS]
-    for option, expressions in (("-m", run.marks), ("-k", run.keywords)):
-        if len(expressions) > 1:
-            args += [option, " and ".join(f"({each})" for each in expressions)]
-        elif expressions:
-            args += [option, expressions[0]]
-    return [*args, *run.args]
-
-
-def _places(run: PytestRun) -> list[Path]:
-    found = dict.fromkeys(place for path in run.paths for place in _expand(run.root, file_of(path)))
-    # Older pytest releases drop the rest of a folder when one of its files is named too.
-    return [place for place in found if not any(parent in found for parent in place.parents)]
-
-
-def _expand(root: Path, path: str) -> Iterator[Path]:
-    matches = []
-    if is_glob(path) and not (root / path).exists():
-        matches = sorted(glob.glob(path, root_dir=root, recursive=True))  # noqa: PTH207
-    any_kind = not Path(path).suffix.strip(".*")
-    for match in map(Path, matches):
-        helper = "__pycache__" in match.parts or match.name in ("conftest.py", "__init__.py")
-        if not helper and not (any_kind and match.suffix != ".py" and (root / match).is_file()):
-            yield Path(os.path.normpath(root / match))
-    if not matches:
-        yield Path(os.path.normpath(root / path))

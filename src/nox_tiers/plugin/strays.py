@@ -49,8 +49,8 @@ class Strays:
         return self._adding_to(self._from_imports)
 
     def own_the_rest(self) -> None:
-        """Whatever conftests and plugins have started belongs to the session."""
-        self._owned |= self.alive() - _with_descendants(self._from_imports)
+        """Whatever was started before the first test belongs to the session."""
+        self._owned |= self.alive()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(

@@ -6,8 +6,8 @@ import importlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata
 
 import psutil
@@ -15,17 +15,20 @@ from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.config import default_plugins
 
 from nox_tiers.devices.masks import MASK_VARIABLES
+from nox_tiers.plugin import preloaded_variables
 from nox_tiers.plugin.footprint import has_device_open
+from nox_tiers.processes.orders import Cold
 
 # Plugins that neither start anything on import nor need their assertions rewritten.
 _SAFE_PLUGINS = {"xdist", "pytest_rerunfailures", "pytest_shard", "huggingface_hub", "anyio"}
 _SAFE_PLUGINS |= {"pytest_cov", "_hypothesis_pytestplugin", "nox_tiers"}
 _WORKER_VARIABLES = {*MASK_VARIABLES, "NOX_TIERS_PORT", "MASTER_PORT", "PYTEST_XDIST_WORKER"}
 _WORKER_VARIABLES |= {"NOX_TIERS_MEMORY_BYTES", "NOX_TIERS_MEMORY_FRACTION"}
+_WORKER_VARIABLES |= {"NOX_TIERS_TIER", "NOX_TIERS_HARDWARE"}
 
 
-def warm_up(preload: Sequence[str]) -> str | None:
-    """Returns why the `preload` modules cannot be shared by forking, if they cannot."""
+def warm_up(preload: Sequence[str]) -> Cold | None:
+    """Returns the first of the `preload` modules that cannot be shared by forking."""
     builtin = (f"_pytest.{name}" for name in default_plugins)
     for module in ("nox_tiers.plugin.controller", "nox_tiers.plugin.worker", "pdb", *builtin):
         importlib.import_module(module)
@@ -33,44 +36,22 @@ def warm_up(preload: Sequence[str]) -> str | None:
         if plugin.module.partition(".")[0] in _SAFE_PLUGINS:
             with suppress(Exception):  # pytest will say what is wrong with it, if it is enabled
                 plugin.load()
-    hazard = _preload(preload) if preload else None
+    for module in preload:
+        if hazard := _preload(module):
+            return Cold(module, f"importing {module} {hazard}")
     _excuse_from_rewriting(frozenset(sys.modules))
-    return hazard
-
-
-def _preload(modules: Sequence[str]) -> str | None:
-    for module in modules:
-        with _watching_variables() as read:
-            try:
-                importlib.import_module(module)
-            except (Exception, SystemExit) as error:
-                return f"importing {module} raised {type(error).__name__}: {error}"
-        if read:
-            return f"importing {module} reads {min(read)}, which differs between workers"
-        if hazard := _fork_hazard():
-            return f"importing {module} {hazard}"
     return None
 
 
-@contextmanager
-def _watching_variables() -> Iterator[set[str]]:
-    read: set[str] = set()
-    plain = type(os.environ)
-
-    class Watched(plain):  # type: ignore[valid-type,misc]
-        def __getitem__(self, name: str) -> object:
-            # Copies of the whole environment come through here too, but not from these.
-            caller = sys._getframe(1).f_code
-            by_name = caller.co_name in ("get", "__contains__", "setdefault")
-            if name in _WORKER_VARIABLES and (by_name or name in caller.co_consts):
-                read.add(name)
-            return super().__getitem__(name)
-
-    os.environ.__class__ = Watched
-    try:
-        yield read
-    finally:
-        os.environ.__class__ = plain
+def _preload(module: str) -> str | None:
+    with preloaded_variables.noting_reads(module) as read:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            return f"raised {type(error).__name__}: {error}"
+    if differing := read & _WORKER_VARIABLES:
+        return f"reads {min(differing)}, which differs between workers"
+    return _fork_hazard()
 
 
 def _fork_hazard() -> str | None:

@@ -1,4 +1,4 @@
-"""A worker: pinned to its devices, it runs the chunks that the nox process hands it."""
+"""A worker: a pytest session, pinned to its devices, that runs only the tests that nox sends it."""
 
 from __future__ import annotations
 
@@ -12,22 +12,21 @@ from typing import NoReturn
 import pytest
 
 from nox_tiers.plugin import handover, xdist_adapter
-from nox_tiers.plugin.describing import by_id, is_skipped, may_fail
+from nox_tiers.plugin.collection import nothing_in
+from nox_tiers.plugin.comparison import Comparison, differences
 from nox_tiers.plugin.entry import MODEL_SOURCE
-from nox_tiers.plugin.footprint import excuses_itself, is_unobtrusive
+from nox_tiers.plugin.footprint import is_unobtrusive
 from nox_tiers.plugin.marks import model_requests
 from nox_tiers.plugin.mask_guard import MaskGuard
+from nox_tiers.plugin.narrowing import leave_out
 from nox_tiers.plugin.outcomes import Outcomes
+from nox_tiers.plugin.outputs import Outputs
 from nox_tiers.plugin.role import Role
-from nox_tiers.plugin.tree import text_of
 from nox_tiers.processes.link import Link
 from nox_tiers.records import messages as m
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.model import LocalModel, ModelRequest
 from nox_tiers.records.outcomes import FAILING
-from nox_tiers.records.paths import covers
-
-_MARK_IT = "Mark the test with the devices that it needs, as in @pytest.mark.devices(2)."
 
 
 def main(link: Link, pipes: Sequence[int]) -> int:
@@ -41,26 +40,26 @@ def main(link: Link, pipes: Sequence[int]) -> int:
     else:
         worker.install()
         xdist_adapter.serve(packet.message.name, pipes)
-    return worker.done()
+    return worker.done(has_controller=not packet.message.alone)
 
 
-class _EndOfChunk(pytest.Item):
-    """Named as the next test, it takes down module fixtures and leaves the session's up."""
+class _Placeholder(pytest.Item):
+    """Named as the next test, it takes down all fixtures but those of its parents."""
 
     def runtest(self) -> NoReturn:
         raise NotImplementedError
 
 
 class Worker(Role):
+    _comparison: Comparison
+
     def __init__(self, link: Link, work: m.Work) -> None:
-        super().__init__(link, work.run)
+        super().__init__(link, work.run, work.only_files, work.crashed)
         self._work = work
         self._mask = MaskGuard()
         self._outcomes = Outcomes(on_rerun=lambda: self.send(m.Started(self.log_size())))
         self._reporting = xdist_adapter.Reporting()
-        self._collected: list[pytest.Item] = []
-        self._items: dict[str, pytest.Item] = {}
-        self._current = ""
+        self._current: pytest.Item | None = None
         self._quiet_log = False  # pytest would write only dots to it
         self._tasks: deque[m.Task] = deque()
         self._chunk_ends = False
@@ -73,14 +72,13 @@ class Worker(Role):
         super().install()
         handover.waiting += [self._outcomes, self.strays, self._mask, self._reporting]
 
-    def wants(self, file: str) -> bool:
-        work = self._work
-        return file in work.files and not (work.spare and excuses_itself(work.run.root / file))
-
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         # pytest-cov would begin by erasing what earlier workers have saved.
         early_config.known_args_namespace.cov_append = True
+        name = f"{self.run.name}-{self._work.name}"
+        self.outputs = Outputs(self.run, name, "reports" if self._work.alone else "runs tests")
+        early_config.pluginmanager.register(self.outputs)
         return (yield)
 
     def configure_options(self, config: pytest.Config) -> None:
@@ -96,8 +94,29 @@ class Worker(Role):
         if shown and not self._work.alone and config.pluginmanager.has_plugin("terminalreporter"):
             config.get_terminal_writer()._file = Path(os.devnull).open("w")  # noqa: SIM115
 
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._collected.append(item)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """What fails only here is no error of the run's, and plugins must not hear of it."""
+        report = yield
+        if report.passed or (name := self.ids.of(collector)) in self._work.known_problems:
+            return report
+        self.collection.problems[name] = report
+        return nothing_in(collector)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None]:
+        result = yield
+        work = self._work
+        if work.deselected or work.alone:
+            selected = self.collection.by_identity(items)
+            # With no controller, this session's plugins must know all that it will not run.
+            gone = (*work.deselected, *(differences(work, selected) if work.alone else ()))
+            leave_out(config, items, set(map(selected.get, gone)))
+        return result
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self) -> Generator[None]:
@@ -109,22 +128,27 @@ class Worker(Role):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._index(session.items)
+        self.end_collection()
+        items = self.collection.by_identity(session.items)
+        if not self._work.expected:  # the controller has chosen, with the same devices
+            items = self.collection.by_identity(self.collection.items) | items
+        self._comparison = Comparison(self._work, items, self.collection.problems)
         self.strays.own_the_rest()
         self.send(m.Ready(is_unobtrusive(session.config, self.strays)))
-        end = _EndOfChunk.from_parent(session, name="end of chunk")
+        problem = self._mask.changed_by_imports()
         while self._wait_for_tasks():
-            if self._tasks:
-                self._run_next(session, end)
+            if problem:
+                self.send(m.Refused(problem))
+                self._await_word()
+            elif self._tasks:
+                self._run_next(session)
             if self._chunk_ends and not self._tasks and not self._finish:
                 self._chunk_ends = False
                 self._asked.clear()
                 self.send(m.ChunkDone(self.strays.find()))
         self.send(m.TornDown(_tear_down(session, None)))
         assert self._finish
-        session.testsfailed = self._finish.failures
-        session.testscollected = max(1, session.testscollected)
-        return True
+        return self.end_session(session, self._finish.failures, reports=self._work.alone)
 
     def _wait_for_tasks(self) -> bool:
         """A test starts only once the next is known, since that decides which fixtures stay."""
@@ -144,41 +168,31 @@ class Worker(Role):
             self._finish = order
         return packet and order
 
-    def _index(self, kept: Sequence[pytest.Item]) -> None:
-        """The manifest has chosen; what a hook deselects in this process does not count."""
-        self._items |= by_id(dict.fromkeys([*self._collected, *kept]), self.ids)
-        self._collected = []
-
-    def _item(self, session: pytest.Session, task: m.Task) -> pytest.Item | None:
-        if task.file in self.tree.put_off:
-            items = self.tree.collect(session, task.file)
-            config = session.config
-            config.hook.pytest_collection_modifyitems(session=session, config=config, items=items)
-            session.items += items
-            session.testscollected += len(items)
-            self._index(items)
-        return self._items.get(task.id)
-
-    def _run_next(self, session: pytest.Session, end: pytest.Item) -> None:
+    def _run_next(self, session: pytest.Session) -> None:
         task = self._tasks.popleft()
-        item = self._item(session, task)
-        following = self._item(session, self._tasks[0]) if self._tasks else None
-        if problem := self._mask.changed_by_imports(self.tree.import_env, first=not self._current):
-            self.send(m.Refused(problem))
-            self._await_word()
-            return
-        self._current = task.id
+        item = self._comparison.item_to_run(task)
+        self._current = item or self._current
+        following = self._following(session, task)
         self.send(m.Started(self.log_size()))
-        if item is None or (task.must_not_skip and is_skipped(item)):
-            # The test before kept its fixtures up for this one.
-            problem = f"{self._why_not(task, item)}\n{_tear_down(session, following or end)}"
-            finished = m.Finished(task.id, "error", problem.strip(), missing=item is None)
+        if item:
+            finished = self._run(task, item, following)
         else:
-            finished = self._run(task, item, following or end)
+            finished = self._comparison.without_running(task)
+            if error := _tear_down(session, following):  # the test before kept them up for this
+                self.send(m.TornDown(error, last=False))
         finished = finished._replace(halt=str(session.shouldstop or session.shouldfail or ""))
         self.send(finished)
-        if finished.outcome in FAILING or finished.trouble or finished.halt:
+        failed = finished.outcome in FAILING and not finished.in_doubt
+        if failed or finished.trouble or finished.halt:
             self._await_word()
+
+    def _following(self, session: pytest.Session, task: m.Task) -> pytest.Item:
+        """pytest keeps the fixtures that the next test shares."""
+        if self._tasks and (item := self._comparison.item_to_run(self._tasks[0])):
+            return item
+        same_file = self._tasks and self._tasks[0].file == task.file
+        parent = self._current.parent if self._current and same_file else None
+        return _Placeholder.from_parent(parent or session, name="no test")
 
     def _run(self, task: m.Task, item: pytest.Item, following: pytest.Item) -> m.Finished:
         if task.reruns_left is not None and hasattr(item.config.option, "reruns"):
@@ -190,13 +204,20 @@ class Worker(Role):
         os.environ.update(task.env)
         self._reporting.announce(item)
         if self._quiet_log:
-            os.write(self._log, f"\n{task.id} ".encode(errors="replace"))
-        marked_before = self._work.spare and (is_skipped(item) or may_fail(item))
+            os.write(self._log, f"\n{task.identity} ".encode(errors="replace"))
+        if self._comparison.may_doubt(task):
+            self._reporting.hold()
+        counted = item.session.testsfailed
         self._outcomes.begin()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        finished = self._outcomes.finish(task.id)._replace(asked_for=tuple(self._asked))
-        if marked_before and finished.outcome in ("skipped", "xfailed"):
-            finished = finished._replace(by_mark=True)
+        finished = self._comparison.judge(
+            task,
+            self._outcomes.finish()._replace(asked_for=tuple(self._asked)),
+            skipped_a_subtest=self._outcomes.skipped_a_subtest(),
+        )
+        self._reporting.release(counts=not finished.in_doubt)
+        if finished.outcome in FAILING:
+            self.accounted_for += item.session.testsfailed - counted
         for marked in model_requests(item) if task.models else ():
             self._asked.pop(marked, None)  # this test's own, and not its file's
         return finished
@@ -204,18 +225,6 @@ class Worker(Role):
     def _await_word(self) -> None:
         while not self._finish and not isinstance(self._take_order(wait=True), m.Proceed):
             pass
-
-    def _why_not(self, task: m.Task, item: pytest.Item | None) -> str:
-        if item:
-            return f"its skip condition is true only with the devices that it was given. {_MARK_IT}"
-        for name, report in self.tree.problems.items():
-            if covers(name, task.id):
-                did = "skipped itself" if report.skipped else "failed"
-                return f"{name} {did} only in its worker: {text_of(report)}\n{_MARK_IT}"
-        return (
-            f"its worker, which sees only its own devices, collected no such test. {_MARK_IT} "
-            "Or else keep its id free of values that differ between processes."
-        )
 
     def _get_model(self, request: ModelRequest) -> LocalModel:
         with self._asking, self._outcomes.paused():
@@ -235,7 +244,7 @@ class Worker(Role):
         self, excinfo: pytest.ExceptionInfo[BaseException]
     ) -> Generator[None]:
         # No report will be made of what the test printed.
-        sections = getattr(self._items.get(self._current), "_report_sections", ())
+        sections = getattr(self._current, "_report_sections", ())
         printed = "".join(text for _, _, text in sections)
         os.write(self._log, f"\n{printed}{excinfo.exconly()}\n".encode(errors="replace"))
         return (yield)

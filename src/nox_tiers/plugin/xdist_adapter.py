@@ -55,19 +55,24 @@ class Nodes:
         self._config, self._put = config, put
         self._manager = NodeManager(config, specs=["popen"] * most)
         self._manager.group = self._group = _Group(execmodel=_EXECMODEL)
-        self._running: dict[object, tuple[str, Any] | None] = {}
+        self._began_a_test: dict[object, bool] = {}  # for each live node
+        self.finished = 0
+        self.lost = False  # one died, and took what its plugins had gathered with it
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             terminal.showfspath = False  # as under xdist: else a line for each change of worker
         config.hook.pytest_xdist_setupnodes(config=config, specs=self._manager.specs)
 
     def __len__(self) -> int:
-        return len(self._running)
+        return len(self._began_a_test)
 
     def attach(self, name: str, files: Sequence[int]) -> None:
         self._group.next_files = files
         spec = execnet.XSpec(f"execmodel={_EXECMODEL}//popen//id={name}")
+        # The worker count comes from these. Projects expect each worker's number to be under it.
+        specs = self._manager.specs
+        specs += [spec] * (int(name.removeprefix("gw")) + 1 - len(specs))
         try:
-            self._running[self._manager.setup_node(spec, self._put)] = None
+            self._began_a_test[self._manager.setup_node(spec, self._put)] = False
         except (EOFError, OSError) as error:
             # These are execnet's words for a worker that died, which its keeper reports.
             if isinstance(error, OSError) and "cannot send" not in str(error):
@@ -81,10 +86,9 @@ class Nodes:
             fields["rep"].node = node
             hook.pytest_runtest_logreport(report=fields["rep"])
         elif name == "logstart":
-            self._running[node] = fields["nodeid"], fields["location"]
+            self._began_a_test[node] = True
             hook.pytest_runtest_logstart(nodeid=fields["nodeid"], location=fields["location"])
         elif name == "logfinish":
-            self._running[node] = None
             hook.pytest_runtest_logfinish(nodeid=fields["nodeid"], location=fields["location"])
         elif name == "warning_recorded":
             hook.pytest_warning_recorded.call_historic(kwargs=fields)
@@ -92,7 +96,7 @@ class Nodes:
             self._ready(node, fields["workerinfo"])
         elif name == "collectionfinish":
             hook.pytest_xdist_node_collection_finished(node=node, ids=fields["ids"])
-        elif name in ("workerfinished", "errordown") and node in self._running:
+        elif name in ("workerfinished", "errordown") and node in self._began_a_test:
             self._down(node, fields.get("error"))
 
     def _ready(self, node: Any, info: dict[str, Any]) -> None:
@@ -101,10 +105,9 @@ class Nodes:
 
     def _down(self, node: Any, error: object) -> None:
         self._config.hook.pytest_testnodedown(node=node, error=error)
-        if test := self._running.pop(node):
-            text = f"worker {node.gateway.id} ended during this test"
-            report = pytest.TestReport(*test, {}, "failed", text, "call", node=node)
-            self._config.hook.pytest_runtest_logreport(report=report)
+        began_a_test = self._began_a_test.pop(node)
+        self.finished += error is None
+        self.lost |= began_a_test and error is not None
         with suppress(OSError):
             node.ensure_teardown()
 
@@ -128,15 +131,33 @@ class Reporting:
     def __init__(self) -> None:
         self._interactor: Any = None
         self._positions: dict[pytest.Item, int] = {}
+        self._held: list[NodeEvent] | None = None
 
-    def pytest_plugin_registered(self, plugin: object) -> None:
+    def pytest_plugin_registered(self, plugin: Any) -> None:
         if type(plugin).__name__ == "WorkerInteractor":
-            self._interactor = plugin
+            self._interactor, self._send = plugin, plugin.sendevent
+            plugin.sendevent = self._send_or_hold
+
+    def _send_or_hold(self, name: str, **fields: Any) -> None:
+        if self._held is None:
+            self._send(name, **fields)
+        else:
+            self._held.append((name, fields))
+
+    def hold(self) -> None:
+        """Keep reports from the controller until it is known whether this attempt counts."""
+        self._held = []
+
+    def release(self, *, counts: bool) -> None:
+        held, self._held = self._held or [], None
+        for name, fields in held if counts else ():
+            self._send(name, **fields)
 
     def announce(self, item: pytest.Item) -> None:
         """xdist names the running test by its place among the session's items."""
         items = item.session.items
-        self._positions |= {items[at]: at for at in range(len(self._positions), len(items))}
+        if not self._positions:
+            self._positions = {each: at for at, each in enumerate(items)}
         if item not in self._positions:
             self._positions[item] = len(items)
             items.append(item)

@@ -32,6 +32,24 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def new_group() -> int:
+    """A new process group, held open by a child that does nothing."""
+    if not (leader := os.fork()):
+        die_with_parent()
+        signal.pause()
+        os._exit(0)
+    os.setpgid(leader, leader)
+    return leader
+
+
+def hand_over_group(group: int, child: int) -> None:
+    """The group then lives on in `child`, without its leader."""
+    with suppress(OSError):  # it has joined by itself, and gone on to run a program
+        os.setpgid(child, group)
+    os.kill(group, signal.SIGKILL)
+    os.waitpid(group, 0)
+
+
 def child_alarm() -> int:
     """A descriptor that turns readable whenever a child ends."""
     reader, writer = os.pipe()

@@ -20,7 +20,7 @@ from nox_tiers.processes.orders import GRACE_SECONDS, End, Exited, Spawn
 _DUMP_SECONDS = 1.0
 
 
-def keep(child: int, link: Link, alarm: int, spawn: Spawn) -> NoReturn:
+def keep(child: int, group: int, link: Link, alarm: int, spawn: Spawn) -> NoReturn:
     """The lease is among this process's open files, so it ends when this returns."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # a test may signal its parent
@@ -30,7 +30,7 @@ def keep(child: int, link: Link, alarm: int, spawn: Spawn) -> NoReturn:
         link.receive()
     if sys.platform != "linux":  # which alone hands orphans to us
         with suppress(OSError):
-            os.killpg(child, signal.SIGKILL)
+            os.killpg(group, signal.SIGKILL)
     leftovers = family.end_all(family.descendants) if _has_children() else ()
     family.reap()
     _tell(link, Exited(status, leftovers))

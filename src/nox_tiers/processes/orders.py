@@ -20,8 +20,9 @@ class Spawn(NamedTuple):
 
 
 class Cold(NamedTuple):
-    """Why a template gave up its preloaded modules."""
+    """A module that a template cannot preload."""
 
+    module: str
     reason: str
 
 

@@ -1,7 +1,7 @@
 """A template imports what its processes share, once, and then forks a keeper for each of them.
 
 Run as ``python -m nox_tiers.processes.template LINK [WARMER [MODULE...]]``. WARMER names a
-function that imports the modules, and returns why forking is now unsafe, if it is.
+function that imports the modules, and returns a `Cold` if one has made forking unsafe.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import psutil
 
 from nox_tiers.processes import family, keeper
 from nox_tiers.processes.link import Link
-from nox_tiers.processes.orders import Cold, Spawn
+from nox_tiers.processes.orders import Spawn
 
 
 def main(arguments: Sequence[str]) -> object:
@@ -29,10 +29,14 @@ def main(arguments: Sequence[str]) -> object:
     link = Link(int(arguments[0]))
     family.die_with_parent()
     gc.disable()
-    if arguments[1:] and (hazard := pkgutil.resolve_name(arguments[1])(arguments[2:])):
-        link.send(Cold(hazard))
+    env = os.environ.copy()
+    if arguments[1:] and (cold := pkgutil.resolve_name(arguments[1])(arguments[2:])):
+        link.send(cold)
         link.socket.set_inheritable(True)
-        os.execv(sys.executable, [sys.executable, "-m", __spec__.name, *arguments[:2]])
+        others = [module for module in arguments[2:] if module != cold.module]
+        os.execve(
+            sys.executable, [sys.executable, "-m", __spec__.name, *arguments[:2], *others], env
+        )
     gc.freeze()  # or each child would copy every page as it collects garbage
     gc.enable()
     family.adopt_orphans()
@@ -82,15 +86,19 @@ def _start_child(spawn: Spawn, files: list[int]) -> object:
     lease = [others.pop(0)] if spawn.lease else []
     os.setsid()
     family.adopt_orphans()
+    # A test that signals its own process group must not reach its keeper. And the child leads
+    # neither that group nor a session, so a test may call setpgrp() or setsid().
+    group = family.new_group()
     alarm = family.child_alarm()
     if child := os.fork():
+        family.hand_over_group(group, child)
         _close([child_link, output, *others])
         null = os.open(os.devnull, os.O_RDWR)
         os.dup2(null, 0)
-        keeper.keep(child, Link(keeper_link), alarm, spawn)
+        keeper.keep(child, group, Link(keeper_link), alarm, spawn)
     family.stop_child_alarm(alarm)
     family.die_with_parent()
-    os.setsid()  # a test that signals its own group must not reach its keeper
+    os.setpgid(0, group)
     _close([keeper_link, *lease])
     if not spawn.terminal:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

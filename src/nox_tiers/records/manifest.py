@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nox_tiers.records.model import ModelRequest
 from nox_tiers.records.outcomes import Outcome
@@ -24,17 +24,38 @@ class Reruns(NamedTuple):
     never: tuple[str, ...] = ()
 
 
+class Traits(NamedTuple):
+    """What may differ between two collections of a test, as when its module counts devices."""
+
+    skip: str | None = None  # the reason, if pytest's or unittest's marks skip it
+    xfail: Literal["lenient", "strict"] | None = None  # strict: a pass would fail it
+    parameters: int = 0  # a digest of those that are plain data
+
+
 class Test(NamedTuple):
     id: str
     file: str
     demand: Demand | None = None  # None: unmarked
     models: tuple[ModelRequest, ...] = ()
     bond: str | None = None  # tests with the same bond must share a process
-    skipped: bool = False  # by a mark, with the group's devices visible
+    traits: Traits = Traits()  # with the group's devices visible
     reruns: Reruns = Reruns()
     hashed_shard: int = 0
     mistake: str | None = None  # a mark that makes no sense
-    may_fail: bool = False  # by an xfail mark
+    numbered_id: str | None = None  # its identity, where tests with its id were deselected
+
+    @property
+    def identity(self) -> str:
+        """Its id and its place among equal ids: the same whatever is selected."""
+        return self.numbered_id or self.id
+
+    @property
+    def skipped(self) -> bool:
+        return self.traits.skip is not None
+
+    @property
+    def is_excused(self) -> bool:
+        return self.skipped or self.traits.xfail is not None
 
 
 class Verdict(NamedTuple):
@@ -54,6 +75,7 @@ class Probed(NamedTuple):
     fails: frozenset[Filter]
     parameters: tuple[str, ...]  # each as name=value
     always_skipped: bool
+    pytest_id: str  # which starts at pytest's root, and not at the noxfile
 
 
 @dataclass(frozen=True)
@@ -65,4 +87,6 @@ class Manifest:
     probed: Mapping[str, Probed] = field(default_factory=dict)
     maxfail: int = 0
     uncaptured: bool = False  # -s
+    objection: str = ""  # why pytest fails the session, whatever its tests do
+    one_process: bool = False  # a plugin does its work only without xdist
     unobtrusive: bool = False  # its imports can go on beside a test that has the devices

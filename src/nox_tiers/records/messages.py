@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from nox_tiers.records.manifest import Filter, Manifest
+from nox_tiers.records.manifest import Filter, Manifest, Traits, Verdict
 from nox_tiers.records.model import LocalModel, ModelRequest
 from nox_tiers.records.outcomes import Outcome
 
@@ -26,6 +27,8 @@ class PytestRun:
     keywords: tuple[str, ...]
     name: str  # for the part's own folders
     shards: int
+    shared: Path  # a folder in which the run's processes agree on who writes which file
+    several: bool = False  # the run has other pytest parts
     joint_coverage: bool = False
 
 
@@ -35,11 +38,11 @@ class PytestRun:
 @dataclass(frozen=True)
 class Collect:
     run: PytestRun
-    workers: int  # the most that it may get; with none, it only collects
-    only_file: str | None = None
-    list_files: bool = False  # find the files, and import none
+    workers: int  # the most at once, on whole devices; with none, it only collects
+    only_files: frozenset[str] | None = None  # under `isolate`; if empty, it lists the files
     probes: tuple[Filter, ...] | None = None  # to be evaluated for each test, and not applied
-    crashed_files: frozenset[str] = frozenset()
+    crashed: frozenset[str] = frozenset()  # files and folders whose import ends the process
+    may_benchmark: bool = True  # False once it is known that the part has no benchmark
 
 
 class Attach(NamedTuple):
@@ -49,28 +52,44 @@ class Attach(NamedTuple):
 
 
 class Finish(NamedTuple):
-    failures: int
+    failures: int  # of the part, after retries and quarantines
+    # These are for a controller's plugins.
+    unreported: tuple[Verdict, ...] = ()  # outcomes that no worker's pytest told them of
+    deselected: frozenset[str] = frozenset()  # identities that the run leaves out
+    complete: bool = True  # every other test ran to its end
 
 
 # To a worker.
 
 
 class Task(NamedTuple):
-    id: str
+    identity: str
     file: str
+    bond: str | None = None
     models: tuple[LocalModel, ...] = ()
-    must_not_skip: bool = False  # its skip marks were false with more devices visible
     reruns_left: int | None = None  # after attempts in other processes
     env: tuple[tuple[str, str], ...] = ()  # where its claim is not its worker's
+
+
+class Expected(NamedTuple):
+    """A test as the controller collected it."""
+
+    traits: Traits
+    marked: bool  # it has a devices mark
 
 
 @dataclass(frozen=True)
 class Work:
     run: PytestRun
     name: str
-    files: tuple[str, ...]  # to collect first
     alone: bool  # a plain pytest process, with no controller
-    spare: bool = False  # other tests still have its devices
+    only_files: frozenset[str] | None = None  # under `isolate`
+    crashed: frozenset[str] = frozenset()
+    deselected: frozenset[str] = frozenset()
+    known_problems: frozenset[str] = frozenset()  # collection errors to tell its plugins of
+    fewer_devices: bool = False  # than the controller saw
+    early: bool = False  # it collects while other tests still have its devices
+    expected: Mapping[str, Expected] = field(default_factory=dict)  # if either of those holds
 
 
 class RunTasks(NamedTuple):
@@ -103,16 +122,29 @@ class Capturing(NamedTuple):
 
 
 class Collecting(NamedTuple):
-    file: str | None  # None: the last one is done
+    file: str | None  # or a folder, for its conftest. None: the last one is done
     log_size: int
 
 
-class Summary(NamedTuple):
-    """Where plugins' closing sections, such as coverage, lie in the log."""
+class StalePreload(NamedTuple):
+    """The project has changed a variable that a preloaded module read."""
 
-    start: int
-    end: int
-    warnings: int
+    module: str
+    variable: str
+
+
+class Summary(NamedTuple):
+    """What plugins said at the end."""
+
+    sections: tuple[tuple[int, int], ...]  # where they lie in the log
+    warnings: tuple[str, ...]
+    shows_warnings: bool
+
+
+class Halted(NamedTuple):
+    """A plugin has set `session.shouldfail` or `shouldstop`."""
+
+    reason: str
 
 
 class Done(NamedTuple):
@@ -125,6 +157,7 @@ class Done(NamedTuple):
 
 class Collected(NamedTuple):
     manifest: Manifest
+    hosts: bool  # it stays, and takes workers
 
 
 # From a worker.
@@ -139,7 +172,6 @@ class Started(NamedTuple):
 
 
 class Finished(NamedTuple):
-    id: str
     outcome: Outcome
     message: str = ""
     attempts: int = 1
@@ -148,9 +180,10 @@ class Finished(NamedTuple):
     session_seconds: float = 0.0
     trouble: Literal["out_of_memory", "poisoned"] | None = None
     asked_for: tuple[ModelRequest, ...] = ()  # by its file's tests and fixtures so far
+    properties: tuple[tuple[str, str], ...] = ()  # from record_property
     halt: str = ""  # a plugin asks to stop the session
-    missing: bool = False  # this worker did not collect it
-    by_mark: bool = False  # in a spare: a mark, and not its body, skipped it or let it fail
+    ran: bool = True  # False: this worker did not collect it as the controller did
+    in_doubt: bool = False  # the outcome may be this worker's doing, so another must decide
 
 
 class ChunkDone(NamedTuple):
@@ -158,7 +191,10 @@ class ChunkDone(NamedTuple):
 
 
 class TornDown(NamedTuple):
+    """Fixtures came down outside any test."""
+
     error: str
+    last: bool = True  # the session's
 
 
 class ModelWanted(NamedTuple):

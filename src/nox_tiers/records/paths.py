@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 
@@ -69,21 +69,38 @@ def slug(*names: str) -> str:
 class Scope:
     """Which files and tests some paths select. No path selects all."""
 
-    def __init__(self, paths: tuple[str, ...]) -> None:
-        self._paths = paths
-        self._by_file: dict[str, list[str]] = {}
+    def __init__(self, paths: Iterable[str]) -> None:
+        # What follows the file in each path. An empty name is the whole folder or file.
+        self._names: dict[str, set[str]] = {}
+        for path in paths:
+            place, _, names = path.partition("::")
+            self._names.setdefault(place, set()).add(names)
+        self._globs = list(filter(is_glob, self._names))
+        self._by_file: dict[str, set[str]] = {}
 
-    def _paths_in(self, file: str) -> list[str]:
+    def _names_in(self, file: str) -> set[str]:
         if file not in self._by_file:
-            self._by_file[file] = [path for path in self._paths if covers(file_of(path), file)]
+            places = [".", file, *(file[: slash.start()] for slash in re.finditer("/", file))]
+            places += [glob for glob in self._globs if covers(glob, file)]
+            self._by_file[file] = set().union(*(self._names.get(each, ()) for each in places))
         return self._by_file[file]
 
     def has_file(self, file: str) -> bool:
-        return not self._paths or bool(self._paths_in(file))
+        return not self._names or bool(self._names_in(file))
 
     def has_test(self, test_id: str) -> bool:
-        paths = self._paths_in(file_of(test_id))
-        return not self._paths or any(covers(path, test_id) for path in paths)
+        file, _, names = test_id.partition("::")
+        if not self._names or "" in (wanted := self._names_in(file)) or names in wanted:
+            return True
+        return any(names[: cut.start()] in wanted for cut in re.finditer(r"(?=::|\[)", names))
+
+
+def common_to(paths: Sequence[str], others: Sequence[str]) -> list[str]:
+    """The paths that select what both lists do. Globs must have been expanded."""
+    if not paths or not others:
+        return []
+    both = [*filter(Scope(paths).has_test, others), *filter(Scope(others).has_test, paths)]
+    return list(dict.fromkeys(both))
 
 
 class PathIndex:

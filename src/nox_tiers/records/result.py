@@ -42,6 +42,8 @@ class Row:
     run: str = ""  # the id of the run that it came from
     memory: int = 0  # its claim on each device; 0 is the whole device
     peak_memory: int | None = None  # on any one device; None is not measured
+    all_devices: bool = False  # it got them all, since fewer made it skip or differ
+    properties: tuple[tuple[str, str], ...] = ()  # from pytest's record_property
 
     @property
     def key(self) -> RowKey:

@@ -68,10 +68,12 @@ def _case(row: Row) -> Element:
         file=_text(file),
         time=f"{row.seconds:.3f}",
     )
-    if row.outcome == "flaky":
+    flaky = [("flaky", f"{row.attempts} attempts")] if row.outcome == "flaky" else []
+    if flaky or row.properties:
         properties = SubElement(case, "properties")
-        SubElement(properties, "property", name="flaky", value=f"{row.attempts} attempts")
-    elif tag := _ELEMENTS.get(row.outcome):
+        for key, value in (*row.properties, *flaky):
+            SubElement(properties, "property", name=_text(key), value=_text(value))
+    if tag := _ELEMENTS.get(row.outcome):
         detail = SubElement(case, tag, type=row.outcome, message=_text(headline(row.message)))
         detail.text = _text(row.message)
     return case

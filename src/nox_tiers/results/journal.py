@@ -44,6 +44,9 @@ class Journal:
         hide, hide_in_id = self._secrets.hide, self._secrets.hide_in_id
         if isinstance(event, Row) and (shown := hide_in_id(event.id)) != event.id:
             event = replace(event, id=shown)
+        if isinstance(event, Row) and event.properties:
+            shown_values = ((name, shorten(hide(v), MOST_MESSAGE)) for name, v in event.properties)
+            event = replace(event, properties=tuple((hide(name), v) for name, v in shown_values))
         if isinstance(event, Row | Fault | Note) and event.message:
             return replace(event, message=shorten(hide(event.message), MOST_MESSAGE))
         if isinstance(event, Selected):

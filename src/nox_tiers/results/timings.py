@@ -63,15 +63,15 @@ def timings_in(result: Result) -> Timings:
             workers = imports.setdefault((span.hardware, span.suite), {})
             workers[span.worker] = workers.get(span.worker, 0.0) + span.end - span.start
     for row in result.tests:
-        if (
-            row.outcome not in ("passed", "xfailed", "skipped")
-            or not row.attempts
-            or row.run in swapped
-        ):
+        timed = row.outcome in ("passed", "xfailed", "skipped")
+        if not (timed or row.all_devices) or not row.attempts or row.run in swapped:
             continue
         name, _, rest = row.id.partition("::")
         files = timings.hardware.setdefault(row.hardware, HardwareTimings()).files
         file = files.setdefault(name, FileTimings())
+        file.all_devices += [rest] * row.all_devices
+        if not timed:
+            continue
         own = row.seconds - row.fixture_seconds - row.session_seconds
         file.tests[rest] = round(max(0.0, own), 3)
         whole = not row.memory or (file.devices is not None and not file.memory)
@@ -106,6 +106,11 @@ def absorb(old: Timings, new: Timings, *, weight: float = 1.0) -> None:
             if 2 * len(fresh.tests) > len(file.tests) or fresh.setup > file.setup:
                 file.setup = round(weight * fresh.setup + (1 - weight) * file.setup, 3)
             blend(file.tests, fresh.tests)
+            # Other tools' times say nothing of devices.
+            timed_again = fresh.tests.keys() if fresh.devices is not None else ()
+            file.all_devices = sorted(
+                {*file.all_devices}.difference(timed_again).union(fresh.all_devices)
+            )
             if fresh.devices is not None:
                 file.devices, file.memory = fresh.devices, fresh.memory
             for tier, tests in fresh.tiers.items():

@@ -7,18 +7,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nox_tiers.planning import fit
-from nox_tiers.processes.launcher import Child, Template, describe_exit
+from nox_tiers.processes.launcher import Child, describe_exit
 from nox_tiers.processes.orders import End, Exited, Spawn
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.job import Job, Part
 from nox_tiers.records.machine import Device
 from nox_tiers.records.manifest import Demand, Manifest, Reruns, Test, Verdict
-from nox_tiers.records.messages import Collect, Collected, Collecting, Done, PytestRun
+from nox_tiers.records.messages import Collect, Collected, Collecting, Done, PytestRun, StalePreload
 from nox_tiers.records.paths import slug
 from nox_tiers.records.project import STATE_FOLDER
 from nox_tiers.records.units import show_duration
 from nox_tiers.runner import variables
 from nox_tiers.runner.context import Context
+from nox_tiers.runner.part_templates import PartTemplates
 from nox_tiers.runner.processes import exit_limit
 from nox_tiers.runner.start_turns import turn_to_start
 
@@ -55,6 +56,8 @@ def pytest_run(context: Context, job: Job, part: Part) -> PytestRun:
         part.keywords,
         name,
         context.request.shard.total,
+        context.shared,
+        several=context.several_pytests,
         # A suite that asks for coverage itself is judged by itself.
         joint_coverage=context.several_pytests and not any(a.startswith("--cov") for a in declared),
     )
@@ -75,7 +78,7 @@ class Collector:
     context: Context
     job: Job
     part: Part
-    template: Template
+    templates: PartTemplates
     pool: Sequence[Device]
     env: Mapping[str, str]
     at_work: dict[Child, str | None]  # the file that each process is importing
@@ -85,22 +88,25 @@ class Collector:
         run = pytest_run(self.context, self.job, self.part)
         probes = self.context.probes
         isolated = bool(self.job.suite.isolate)
-        manifest, controller = await self._survive(
-            Collect(run, workers, list_files=isolated, probes=probes)
-        )
+        order = Collect(run, workers, frozenset() if isolated else None, probes)
+        manifest, controller = await self._survive(order)
+        if workers and not controller and not manifest.one_process:
+            manifest, controller = await self._survive(replace(order, may_benchmark=False))
         if not isolated:
             return manifest, controller
-        alone = (
-            self._alone(Collect(run, 0, only_file=file, probes=probes)) for file in manifest.files
-        )
+        alone = (self._alone(Collect(run, 0, frozenset([f]), probes)) for f in manifest.files)
         files = await asyncio.gather(*alone)
         every = (each for found in (manifest, *files) for each in found.verdicts)
         tests = tuple(test for found in files for test in found.tests)
         probed = {test: each for found in files for test, each in found.probed.items()}
         verdicts = tuple(dict.fromkeys(every))
-        unobtrusive = all(found.unobtrusive for found in (manifest, *files))
         whole = replace(
-            manifest, tests=tests, verdicts=verdicts, probed=probed, unobtrusive=unobtrusive
+            manifest,
+            tests=tests,
+            verdicts=verdicts,
+            probed=probed,
+            objection=next((each.objection for each in (manifest, *files) if each.objection), ""),
+            unobtrusive=all(found.unobtrusive for found in (manifest, *files)),
         )
         return whole, controller
 
@@ -117,7 +123,7 @@ class Collector:
                 raise UserError(
                     f"{len(crashes)} files ended the process, such as {answer.id}: {answer.message}"
                 )
-            order = replace(order, crashed_files=frozenset(crash.id for crash in crashes))
+            order = replace(order, crashed=frozenset(crash.id for crash in crashes))
         manifest, controller = answer
         return replace(manifest, verdicts=(*manifest.verdicts, *crashes)), controller
 
@@ -129,10 +135,10 @@ class Collector:
             env, str(context.project.root / self.part.cwd), "nox_tiers.plugin.controller:main"
         )
         role = "" if order.workers else "-collect"
-        role += f"-{slug(order.only_file)}" if order.only_file else ""
+        role += f"-{slug(*order.only_files)}" if order.only_files else ""
         async with turn_to_start(context):
             child = context.processes.spawn(
-                self.template, spawn, context.logs / f"{order.run.name}{role}.log"
+                self.templates.current, spawn, context.logs / f"{order.run.name}{role}.log"
             )
             child.send(order)
             self.at_work[child] = None
@@ -142,19 +148,25 @@ class Collector:
                 child.end(End("interrupt"))
                 raise
         del self.at_work[child]
+        if isinstance(answer, StalePreload):
+            self.templates.do_without(answer)
+            child.end(End("interrupt"))
+            await context.processes.wait(child)
+            child.close_captures()
+            return await self._ask(order)
         if isinstance(answer, Verdict):
             return answer
-        if order.workers:
-            return answer, child
-        context.processes.finish_later(child, exit_limit(len(answer.tests)))
-        return answer, None
+        if answer.hosts:
+            return answer.manifest, child
+        context.processes.finish_later(child, exit_limit(len(answer.manifest.tests)))
+        return answer.manifest, None
 
-    async def _follow(self, child: Child) -> Manifest | Verdict:
+    async def _follow(self, child: Child) -> Collected | StalePreload | Verdict:
         limit = import_limit(self.job)
         file, status, hung = None, None, False
         while not isinstance(message := await child.receive(deadline_in(limit)), Exited):
-            if isinstance(message, Collected):
-                return message.manifest
+            if isinstance(message, Collected | StalePreload):
+                return message
             if isinstance(message, Collecting):
                 file = self.at_work[child] = message.file
                 child.mark_output(message.log_size)

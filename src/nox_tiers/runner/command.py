@@ -6,6 +6,7 @@ from nox_tiers.processes.launcher import describe_exit
 from nox_tiers.processes.orders import End, Exited
 from nox_tiers.records.outcomes import Outcome
 from nox_tiers.records.units import show_duration
+from nox_tiers.runner import variables
 from nox_tiers.runner.collector import deadline_in
 from nox_tiers.runner.occupant import Occupant
 from nox_tiers.runner.processes import shell
@@ -23,14 +24,16 @@ class CommandRun(Occupant):
         if self.seat.leaving:
             return
         [test] = self.seat.chunk.batch.tests
-        self.doing("run", test.test.id)
+        self.status.doing("run", test.test.id)
         start = context.recorder.now()
+        [lease] = self.leases
+        own = variables.of_worker(context.machine, job, part, self.devices, test.claim, lease)
         self.child = child = context.processes.run_program(
             shell(part.command.run),
-            self.part.env | self.variables(test.claim),
+            self.part.env | own,
             context.project.root / part.cwd,
             self.log,
-            lease=self.lease.descriptor,
+            lease=lease.descriptor,
         )
         limit = part.command.timeout or job.tier.test_timeout
         if not isinstance(exited := await child.receive(deadline_in(limit)), Exited):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 from nox_tiers.planning.estimates import Estimates
@@ -42,11 +43,13 @@ class Context:
     tier_jobs: Callable[[str], Mapping[str, Sequence[Job]]]  # all of a tier's, by suite
     needed_environments: Sequence[EnvironmentSpec]  # by jobs that can run here, or free to have
     several_pytests: bool
+    shared: Path  # a folder for the run's pytest processes to agree in
     probes: tuple[Filter, ...] | None  # set where manifests are all that is wanted
     stop: Callable[[str], None]  # let running tests end, and start no more
     starts: asyncio.Semaphore = field(init=False)  # processes that are importing
     controllers: asyncio.Semaphore = field(init=False)
     gaps: StartGaps = field(init=False)
+    worker_numbers: Iterator[int] = field(default_factory=count)
 
     def __post_init__(self) -> None:
         self.gaps = StartGaps(self.host)

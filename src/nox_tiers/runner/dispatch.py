@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,27 +11,33 @@ from dataclasses import replace
 from pathlib import Path
 
 from nox_tiers.devices.ledger import Held
-from nox_tiers.planning import batches, fit
+from nox_tiers.planning import all_devices, batches
 from nox_tiers.planning.routing import Admitted, Claim
-from nox_tiers.planning.state import Chunk, Lane, Seat
-from nox_tiers.processes.launcher import Child, Template
+from nox_tiers.planning.state import Batch, Chunk, Lane, Seat, UnderWay
+from nox_tiers.processes.launcher import Child
 from nox_tiers.processes.orders import End
 from nox_tiers.records.errors import MachineFault
 from nox_tiers.records.job import Part, Placement
 from nox_tiers.records.machine import Device
-from nox_tiers.records.messages import Summary, Task
+from nox_tiers.records.manifest import Manifest, Verdict
+from nox_tiers.records.messages import Summary, Task, Work
 from nox_tiers.records.outcomes import FAILING, Outcome
 from nox_tiers.records.result import Fault, Row
 from nox_tiers.records.units import count_of, show_size
 from nox_tiers.runner import variables
+from nox_tiers.runner.briefing import Briefing
 from nox_tiers.runner.collector import pytest_run
 from nox_tiers.runner.command import CommandRun
 from nox_tiers.runner.context import Context
+from nox_tiers.runner.doubts import Doubts
 from nox_tiers.runner.interpreter import Python
 from nox_tiers.runner.model_supply import ModelSupply
 from nox_tiers.runner.occupant import Occupant
+from nox_tiers.runner.part_templates import PartTemplates
 from nox_tiers.runner.tally import Tally
 from nox_tiers.runner.worker import PytestWorker
+from nox_tiers.runner.worker_process import WorkerProcess
+from nox_tiers.runner.worker_status import WorkerStatus
 
 _FILES_THAT_CANNOT_START = 3  # in a row, before the whole part is given up
 
@@ -40,12 +47,15 @@ class Dispatch:
     python: Python
     env: dict[str, str]  # the template's, and a command's
     models: ModelSupply
+    templates: PartTemplates
 
     def __init__(self, context: Context, placement: Placement, part: Part) -> None:
         self.context, self.placement, self.job, self.part = context, placement, placement.job, part
         self.tally = Tally(context, self.job, part)
         self.run = pytest_run(context, self.job, part)
-        self.template: Template | None = None
+        self.briefing = Briefing(Manifest(), ())
+        self.doubts = Doubts(placement, self.tally, context.recorder.note)
+        self.serial = context.request.serial
         self.controller: Child | None = None
         self.process_env: dict[str, str] = {}  # set after the fork
         self.echoes = False
@@ -56,13 +66,16 @@ class Dispatch:
         self._one_claim: Claim | None = None
         self._workers: set[Occupant] = set()
         self._alone: set[str] = set()  # files that ran out of memory beside others
-        self._false_starts: Counter[str] = Counter()
+        self._false_starts: Counter[tuple[str, Claim]] = Counter()
         self._lost_files = 0
         self._idle = asyncio.Event()
 
     async def run_tests(self, tests: Sequence[Admitted]) -> None:
         """Returns once each has a row, or the part is stopped, and no worker is left."""
-        if self.context.request.serial and tests:
+        if not self.part.command:
+            tests = all_devices.as_remembered(tests, self.placement, self._estimates)
+        self.doubts.expect(tests)
+        if self.serial and tests:
             self._one_claim = batches.one_claim_for([test.claim for test in tests])
         by_models: dict[frozenset[str], list[Admitted]] = {}
         for group in [tests] if self._one_claim else batches.gather(tests).values():
@@ -71,7 +84,7 @@ class Dispatch:
         self._submit(by_models.pop(frozenset(), []))
         for models, waiting in by_models.items():
             self.context.processes.task(self._submit_with(models, waiting))
-        self._check_idle()
+        self.check_progress()
         await self._idle.wait()
 
     async def _submit_with(self, models: Iterable[str], tests: Sequence[Admitted]) -> None:
@@ -83,18 +96,19 @@ class Dispatch:
                 outcome: Outcome = "not_run" if lacking.retry else "error"
                 self.tally.settle(test.test.id, outcome, lacking.problem)
         self._submit([test for test in tests if test.test.id in self.tally.open])
-        self._check_idle()
+        self.check_progress()
 
     def _submit(self, tests: Sequence[Admitted], *, first: bool = False) -> None:
         if tests and not self.stopped:
-            serial = self.context.request.serial
             made = batches.make_batches(
-                tests, self.job.suite, self._estimates, self._lane, serial=serial
+                tests, self.job.suite, self._estimates, self._lane, serial=self.serial
             )
             self.context.scheduler.submit(made[::-1] if first else made, first=first)
 
     def requeue(self, tests: Iterable[Admitted]) -> None:
-        left = [test for test in tests if test.test.id in self.tally.open]
+        left = [
+            each for each in tests if each.test.id in self.tally.open and each not in self.doubts
+        ]
         self._submit([self._unshared(test) for test in left], first=True)
 
     def _unshared(self, test: Admitted) -> Admitted:
@@ -102,7 +116,8 @@ class Dispatch:
         return test._replace(claim=test.claim._replace(shared=False)) if alone else test
 
     def _lane(self, claim: Claim) -> Lane:
-        claim = self._one_claim or claim
+        if self._one_claim and claim.devices <= self._one_claim.devices:
+            claim = self._one_claim
         if claim not in self._lanes:
             self._lanes[claim] = batches.lane_for(
                 self,
@@ -118,29 +133,51 @@ class Dispatch:
     def claim_of(self, lane: Lane) -> Claim:
         return next(claim for claim, each in self._lanes.items() if each is lane)
 
-    def start_worker(self, seat: Seat, lease: Held) -> Occupant:
-        worker = (CommandRun if self.part.command else PytestWorker)(self, seat, lease)
+    def start_worker(self, seat: Seat, lease: Held, under_way: UnderWay | None) -> Occupant:
+        assert seat.chunk
+        worker: Occupant
+        if self.part.command:
+            worker = CommandRun(self, seat, [lease], WorkerStatus(self.context, self.job.key))
+        elif process := getattr(under_way, "process", None):
+            process.take_devices(lease)
+            worker = PytestWorker(self, seat, process)
+        else:
+            process = WorkerProcess(self, seat.chunk.batch, seat.devices, lease, early=False)
+            worker = PytestWorker(self, seat, process)
         self._workers.add(worker)
         self.context.processes.task(worker.run())
         return worker
 
+    def work_for(self, name: str, batch: Batch, *, early: bool) -> Work:
+        devices = batch.lane.devices
+        isolated = not batch.lane.reusable
+        work = Work(
+            self.run,
+            name,
+            alone=self.controller is None,
+            only_files=frozenset(each.test.file for each in batch.tests) if isolated else None,
+            fewer_devices=devices < all_devices.seen_at_collection(self.placement),
+            early=early,
+        )
+        return self.briefing.fill_in(work, devices, self.tally.open)
+
     def worker_gone(self, worker: Occupant) -> None:
         self._workers.discard(worker)
-        self._check_idle()
+        self.check_progress()
 
-    def _check_idle(self) -> None:
+    def check_progress(self) -> None:
+        if not self.stopped:
+            self._submit(self.doubts.take_if_due())
         if not self._workers and (self.stopped or not self.tally.open):
             self._idle.set()
 
     def task(self, test: Admitted, devices: Sequence[Device]) -> Task:
-        collected_with = fit.most_for_one_test(self.job.hardware, self.placement.pool)
-        sees_fewer = collected_with[0].vendor != "cpu" and len(devices) < len(collected_with)
         made = self.tally.attempts[test.test.id]
         return Task(
-            test.test.id,
+            test.test.identity,
             test.test.file,
+            test.test.bond,
             self.models.of_marks(test),
-            must_not_skip=sees_fewer and not test.test.skipped,
             reruns_left=max(0, test.test.reruns.times - made) if made else None,
             env=tuple(variables.of_claim(test.claim, devices).items()) if self._one_claim else (),
         )
@@ -168,32 +205,54 @@ class Dispatch:
         errors = "\n".join(re.findall(r"^E +(.*)", row.message, re.MULTILINE)) or row.message
         return trouble == "poisoned" and self.tally.may_rerun(test.test, row, errors)
 
-    def could_not_begin(
-        self, in_a_file: bool, tests: Sequence[Admitted], outcome: Outcome, message: str
-    ) -> None:
-        """A worker died before its chunk's first test. Once may be chance."""
+    def could_not_run(self, test: Admitted, row: Row) -> None:
+        """Its worker did not collect it as the controller did."""
+        fatal = self.briefing.fatal_import_of(test.test, len(row.devices))
+        if fatal and row.outcome in FAILING:
+            row = replace(row, outcome=fatal.outcome, message=fatal.message)
+        self.tally.record(row, reported=False)
+
+    def import_was_fatal(self, devices: int, verdict: Verdict) -> None:
+        cause = verdict.message.splitlines()[0]
+        if self.briefing.import_was_fatal(devices, verdict):
+            having = f"workers with {count_of(devices, 'device')}"
+            self.context.recorder.note(f"{having} go without {verdict.id}. {cause}")
+        else:
+            self.context.recorder.note(f"{verdict.id} got a second worker. {cause}")
+
+    def could_not_begin(self, tests: Sequence[Admitted], outcome: Outcome, message: str) -> None:
+        """A worker died before its chunk's first test, and in no file. Once may be chance."""
         if not tests:
             return
-        self._false_starts[tests[0].test.id] += 1
-        if outcome == "crashed" and self._false_starts[tests[0].test.id] == 1:
+        self._false_starts[tests[0].test.id, tests[0].claim] += 1
+        if outcome == "crashed" and self._false_starts[tests[0].test.id, tests[0].claim] == 1:
             self.context.recorder.note(
                 f"{tests[0].test.file} got a second worker. {message.splitlines()[0]}"
             )
             return
-        for test in tests:
-            self.tally.record(self.tally.row(test.test.id, outcome, message))
-        self._lost_files = 0 if in_a_file else self._lost_files + 1
+        for test in (test for test in tests if all_devices.may_get_more(test, self.placement)):
+            self.doubts.add(test)
+        lost = [test for test in tests if test not in self.doubts]
+        for test in lost:
+            self.tally.record(self.tally.row(test.test.id, outcome, message), reported=False)
+        self._lost_files += bool(lost)
         if self._lost_files >= _FILES_THAT_CANNOT_START:
             self.stop("its workers cannot start")
 
-    def no_more_spares(self, what: str) -> None:
-        """A spare's imports may have met the test that had its devices; a plain worker decides."""
+    def early_start_failed(self, what: str) -> None:
+        """Its imports may have met the test that had its devices, so it proves nothing."""
         self.unobtrusive = False
         if not self.stopped:
             self.context.recorder.note(
                 f"{self.job.key}: having started before its devices were free, {what}; later "
                 "workers waited for theirs"
             )
+
+    def halt(self, reason: str) -> None:
+        """A plugin has stopped a session, which pytest never calls a success."""
+        if not self.tally.is_red:
+            self.tally.fault(f"pytest stopped: {reason}")
+        self.stop(f"pytest stopped: {reason}")
 
     def refuse(self, message: str) -> None:
         """Every test that is left is an error, for the same reason."""
@@ -204,7 +263,7 @@ class Dispatch:
         for chunk in chunks:
             for test in chunk.batch.tests[chunk.start : chunk.stop]:
                 self.tally.settle(test.test.id, "not_run", str(fault))
-        self._check_idle()
+        self.check_progress()
 
     def stop(self, reason: str, *, outcome: Outcome = "not_run") -> None:
         """Let running tests end, and start no more."""
@@ -213,7 +272,7 @@ class Dispatch:
         self.context.scheduler.withdraw(self)
         for worker in self._workers:
             worker.retire()
-        self._check_idle()
+        self.check_progress()
 
     def end(self, reason: str, order: End, *, timed_out: str | None = None) -> None:
         """End running tests too."""
@@ -222,13 +281,14 @@ class Dispatch:
             worker.end(order, timed_out=timed_out)
 
     def show_summary(self, log: Path, summary: Summary) -> None:
-        with log.open("rb") as file:
-            file.seek(summary.start)
-            text = file.read(min(summary.end - summary.start, 1 << 20)).decode(errors="replace")
+        recorder = self.context.recorder
         if summary.warnings:
-            warnings = count_of(summary.warnings, "warning")
-            self.context.recorder.note(
-                f"{self.job.key}: pytest lists {warnings} in logs/{log.name}"
-            )
-        if text.strip():
-            self.context.recorder.sections.append((f"pytest, for {self.job.key}", text.strip("\n")))
+            warnings = count_of(len(summary.warnings), "warning")
+            recorder.note(f"{self.job.key}: pytest lists {warnings} in logs/{log.name}")
+            recorder.warnings |= dict.fromkeys(summary.warnings if summary.shows_warnings else ())
+        with log.open("rb") as file:
+            sections = [
+                os.pread(file.fileno(), min(b - a, 1 << 20), a) for a, b in summary.sections
+            ]
+        if (text := b"".join(sections).decode(errors="replace").strip("\n")).strip():
+            recorder.sections[f"pytest, for {self.job.key}", text] = None

@@ -6,10 +6,12 @@ import asyncio
 import os
 import resource
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from nox_tiers.planning import fit
 from nox_tiers.planning.jobs import split_filters
@@ -17,6 +19,7 @@ from nox_tiers.records.result import Ended, JobInfo, RunInfo, TierInfo
 from nox_tiers.reports.board import Board
 from nox_tiers.reports.progress import Lines
 from nox_tiers.results.journal import Journal
+from nox_tiers.results.plugin_files import join_pieces
 from nox_tiers.results.secrets import Secrets
 from nox_tiers.runner.host import Host
 from nox_tiers.runner.part import PartRun
@@ -50,8 +53,10 @@ def execute(plan: Plan, make_view: Callable[[Board], Lines], *, code: str = "") 
     recorder = Recorder(journal, view, secrets)
     _allow_more_files()
 
+    shared = tempfile.TemporaryDirectory(prefix="nox-tiers-", ignore_cleanup_errors=True)
+
     async def supervise() -> Execution:
-        supervisor = Supervisor(plan, recorder, host)
+        supervisor = Supervisor(plan, recorder, host, Path(shared.name))
         await supervisor.run()
         parts = [part for job in supervisor.jobs for part in job.parts]
         return Execution(recorder, parts, supervisor.signal)
@@ -59,7 +64,10 @@ def execute(plan: Plan, make_view: Callable[[Board], Lines], *, code: str = "") 
     handlers = {number: signal.getsignal(number) for number in SIGNALS}
     try:
         execution = asyncio.run(supervise())
+        for note in join_pieces(Path(shared.name)):
+            recorder.note(note)
     finally:
+        shared.cleanup()
         view.close()
         for log in (plan.out / "logs").iterdir():
             secrets.scrub(log)

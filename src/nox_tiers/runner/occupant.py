@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nox_tiers.devices.ledger import Held
-from nox_tiers.planning.routing import Admitted, Claim
+from nox_tiers.planning.routing import Admitted
 from nox_tiers.planning.state import Seat
 from nox_tiers.processes.launcher import Child
 from nox_tiers.processes.orders import End, Exited, Leftover
 from nox_tiers.records.outcomes import Outcome
-from nox_tiers.records.result import Activity, Fault, Row
+from nox_tiers.records.result import Fault, Row
 from nox_tiers.records.wording import listing
-from nox_tiers.reports.board import Doing
-from nox_tiers.runner import variables
+from nox_tiers.runner.context import Context
 from nox_tiers.runner.start_gaps import GapTurn
+from nox_tiers.runner.worker_status import WorkerStatus
 
 if TYPE_CHECKING:
     from nox_tiers.runner.dispatch import Dispatch
@@ -26,23 +24,33 @@ if TYPE_CHECKING:
 _ECHO_SECONDS = 0.05
 
 
+def release(
+    context: Context, status: WorkerStatus, child: Child | None, leases: Iterable[Held]
+) -> None:
+    """Give back all that a worker held, once its process is gone."""
+    if child:
+        child.close_captures()
+    status.doing(None)
+    exited = child.exited if child else Exited(0)
+    for lease in leases:
+        context.host.release(lease, vacant=exited is not None and exited.status is not None)
+
+
 class Occupant:
-    def __init__(self, part: Dispatch, seat: Seat, lease: Held) -> None:
-        self.part, self.seat, self.lease = part, seat, lease
-        self.late_lease: Held | None = None  # a spare's first lease is for its ports only
+    def __init__(
+        self, part: Dispatch, seat: Seat, leases: list[Held], status: WorkerStatus
+    ) -> None:
+        self.part, self.seat, self.leases, self.status = part, seat, leases, status
         self.context, self.tally = part.context, part.tally
-        self.name = f"gw{seat.id}"
+        self.name, self.log = status.name, status.log
         self.devices = [self.context.machine.devices[at] for at in seat.devices]
-        self.labels = tuple(device.label for device in self.devices)
-        self.log = self.context.logs / f"{self.name}.log"
+        self.labels = status.devices = tuple(device.label for device in self.devices)
         self.child: Child | None = None
         self.timed_out: str | None = None  # what limit it passed
         self.interrupted = False
         self.starting_since: float | None = None  # by the event loop's clock
         self._turn: GapTurn | None = None
-        if seat.chunk:
-            self.queue_for_gap()
-        self._span = ExitStack()
+        self.queue_for_gap()
 
     async def work(self) -> None:
         raise NotImplementedError
@@ -58,33 +66,9 @@ class Occupant:
                 echo.cancel()
             if self._turn:
                 self._turn.give_up()
-            if self.child:
-                self.child.close_captures()
-            self.doing(None)
-            exited = self.child.exited if self.child else Exited(0)
-            vacant = exited is not None and exited.status is not None
-            for lease in filter(None, (self.late_lease, self.lease)):
-                self.context.host.release(lease, vacant=vacant)
+            release(self.context, self.status, self.child, self.leases)
             self.context.scheduler.vacate(self.seat)
             self.part.worker_gone(self)
-
-    @property
-    def began_as_spare(self) -> bool:
-        return self.seat.ahead_of is not None
-
-    @property
-    def is_spare(self) -> bool:
-        return self.began_as_spare and self.late_lease is None
-
-    @property
-    def _labels_held(self) -> tuple[str, ...]:
-        return () if self.is_spare else self.labels
-
-    def take_devices(self, lease: Held) -> None:
-        self.late_lease = lease
-        if self.child:
-            self.child.hold(lease.descriptor)
-        self.take_chunk()
 
     def take_chunk(self) -> None:
         """Only a worker that is reused is given another."""
@@ -114,29 +98,6 @@ class Occupant:
         if self._turn:
             await self._turn.wait()
 
-    def variables(self, claim: Claim) -> dict[str, str]:
-        assert self.lease.entry.port
-        machine, declared = self.context.machine, self.part.part.env
-        own = variables.of_worker(machine, self.devices, claim, self.lease.entry.port, declared)
-        return variables.of_job(self.part.job) | own
-
-    def doing(self, activity: Activity | None, label: str = "") -> None:
-        """End the span of what it was doing, and begin the next."""
-        self._span.close()
-        self.context.recorder.board.workers.pop(self.name, None)
-        if activity:
-            span = self.context.recorder.span(
-                activity, label, self.part.job.key, self.name, self._labels_held
-            )
-            self._span.enter_context(span)
-            self.show(label if activity == "run" else f"{activity}: {label}")
-
-    def show(self, what: str) -> None:
-        recorder = self.context.recorder
-        recorder.board.workers[self.name] = Doing(
-            recorder.secrets.hide_in_id(what), self._labels_held, time.monotonic()
-        )
-
     def row(
         self, test: Admitted, outcome: Outcome, message: str, start: float, **fields: Any
     ) -> Row:
@@ -159,6 +120,7 @@ class Occupant:
             swapped=used.swapped,
             peak_memory=self.context.host.take_peak(self.seat),
             memory=test.claim.memory if test.claim.shared else 0,
+            all_devices=test.widened,
             run=self.context.host.run_id,
             **fields,
         )

@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from nox_tiers.planning.routing import Admitted, Routing
 from nox_tiers.planning.shards import assign_shards
@@ -15,11 +16,13 @@ from nox_tiers.processes.orders import End, Exited
 from nox_tiers.records.errors import UserError
 from nox_tiers.records.job import JobKey, Part, Placement
 from nox_tiers.records.manifest import Manifest, Verdict
-from nox_tiers.records.messages import Done, Finish, Summary
+from nox_tiers.records.messages import Done, Finish, Halted, Summary
+from nox_tiers.runner.briefing import Briefing
 from nox_tiers.runner.collector import Collector, command_manifest, deadline_in
 from nox_tiers.runner.context import Context
 from nox_tiers.runner.dispatch import Dispatch
 from nox_tiers.runner.model_supply import ModelSupply
+from nox_tiers.runner.part_templates import PartTemplates
 from nox_tiers.runner.processes import exit_limit
 
 _REPORTING_SECONDS = 600.0  # for a controller's plugins to write their reports
@@ -62,18 +65,19 @@ class PartRun(Dispatch):
             return command_manifest(job, part)
         if not (cwd := context.project.root / part.cwd).is_dir():
             raise UserError(f"its cwd, {cwd}, does not exist; create it, or correct cwd=")
-        self.template = self._resources.enter_context(
-            context.processes.template(
-                self.python.executable, self.env, cwd, job.environment.preload
-            )
+        self.templates = PartTemplates(
+            partial(context.processes.template, self.python.executable, self.env, cwd),
+            job.environment.preload,
+            context.recorder.note,
         )
+        self._resources.callback(self.templates.close)
         self.process_env = {
             "COVERAGE_FILE": str(context.out / "coverage" / self.run.name / ".coverage")
         }
         request = context.request
         hosts = not (request.serial or request.collect_only or self.placement.unavailable)
         collector = Collector(
-            context, job, part, self.template, self.placement.pool, self.process_env, self._at_work
+            context, job, part, self.templates, self.placement.pool, self.process_env, self._at_work
         )
         with context.recorder.span("collect", job.label(part), self._charged_to):
             manifest, self.controller = await collector.collect(
@@ -84,6 +88,7 @@ class PartRun(Dispatch):
             self._watcher = context.processes.task(self._watch(self.controller))
         self.process_env = {**manifest.env, **self.process_env}
         self.echoes = manifest.uncaptured and not request.debugging
+        self.serial |= manifest.one_process
         self.unobtrusive = manifest.unobtrusive
         self.tally.maxfail = manifest.maxfail
         self.collected = manifest
@@ -108,7 +113,11 @@ class PartRun(Dispatch):
                 row := carried.get((each.test.id, *self.tally.key))
             ) and each.test.bond not in bonds:
                 self.tally.carry(row)
-        return [each for each in routing.admitted if each.test.id in self.tally.open]
+        tests = [each for each in routing.admitted if each.test.id in self.tally.open]
+        self.briefing = Briefing(manifest, tests)
+        if manifest.objection and not self.placement.unavailable:
+            self.tally.fault(f"pytest failed the session as it collected: {manifest.objection}")
+        return tests
 
     def _as_here(self, verdict: Verdict) -> Verdict:
         """A module that needs the absent hardware even to be imported is not broken."""
@@ -159,10 +168,20 @@ class PartRun(Dispatch):
         self.tally.close(self.stopped or "the run ended first")
         if self.controller and self._watcher and not self._watcher.done():
             self._finishing = True
-            self.controller.send(Finish(self.tally.failures))
+            self.controller.send(self._last_word())
             self.controller.post(Finish(0))  # its watcher now starts a deadline
             await asyncio.shield(self._watcher)
         self._resources.close()
+
+    def _last_word(self) -> Finish:
+        tally = self.tally
+        left_out = (each for each in self.briefing.deselected() if each.id not in tally.unreported)
+        return Finish(
+            tally.failures,
+            tuple(tally.unreported.values()),
+            frozenset(test.identity for test in left_out),
+            tally.complete,
+        )
 
     def end(self, reason: str, order: End, *, timed_out: str | None = None) -> None:
         super().end(reason, order, timed_out=timed_out)
@@ -180,6 +199,8 @@ class PartRun(Dispatch):
                 deadline = deadline_in(_REPORTING_SECONDS)
             elif isinstance(message, Done):
                 deadline, status = deadline_in(exit_limit(message.tests)), message.status
+            elif isinstance(message, Halted):
+                self.halt(message.reason)
             elif isinstance(message, Summary) and self._ran_tests:
                 self.show_summary(controller.log, message)
             elif message is None:
@@ -195,5 +216,5 @@ class PartRun(Dispatch):
             self.end("its pytest controller ended", End("kill"))
         elif self._ran_tests and (status is None or message.status != 0):
             self.tally.fault(f"its pytest controller {how} after the last test\n{output}")
-        elif self._ran_tests and status and not self.tally.failures:
+        elif self._ran_tests and status and not self.tally.is_red:
             self.tally.fault(f"pytest ended with status {status} although no test failed\n{output}")

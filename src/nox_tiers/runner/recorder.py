@@ -29,7 +29,8 @@ class Recorder:
         self.board = view.board
         self.rows: dict[RowKey, Row] = {}
         self.failures = 0
-        self.sections: list[tuple[str, str]] = []  # what plugins said at the end, with titles
+        self.sections: dict[tuple[str, str], None] = {}  # what plugins said at the end, by title
+        self.warnings: dict[str, None] = {}  # pytest's
         self._said: set[str] = set()
         self._began = time.monotonic()
 

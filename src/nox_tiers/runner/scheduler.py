@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from math import inf
 from typing import Protocol, cast
 
-from nox_tiers.devices.cpu import available_memory
 from nox_tiers.devices.ledger import Held
-from nox_tiers.planning import foresight
 from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.policy import settle
 from nox_tiers.planning.state import (
-    START_TURN_SECONDS,
     Assign,
     Batch,
     Chunk,
@@ -25,6 +21,7 @@ from nox_tiers.planning.state import (
     Split,
     Start,
     State,
+    UnderWay,
     Wait,
 )
 from nox_tiers.records.errors import MachineFault, UserError
@@ -36,16 +33,14 @@ from nox_tiers.runner.recorder import Recorder
 
 _POLL_SECONDS = 0.25  # for what no message announces: other runs, and tests that overrun
 _BURST_SECONDS = 0.4
-_RAM_SHARE_FOR_SPARES = 0.25  # that must be free
 _RELEASE_TIMEOUT = "NOX_TIERS_RELEASE_TIMEOUT"
 
 
 class Occupant(Protocol):
     """The worker in a seat."""
 
-    starting_since: float | None
-
-    def take_devices(self, lease: Held) -> None: ...
+    @property
+    def starting_since(self) -> float | None: ...
     def take_chunk(self) -> None: ...
     def chunk_was_cut(self) -> None: ...
     def update_estimate(self, now: float) -> None: ...
@@ -55,10 +50,15 @@ class Occupant(Protocol):
 class Owner(Protocol):
     """The part that a lane belongs to."""
 
-    unobtrusive: bool
-
-    def start_worker(self, seat: Seat, lease: Held) -> Occupant: ...
+    def start_worker(self, seat: Seat, lease: Held, under_way: UnderWay | None) -> Occupant: ...
     def give_up(self, chunks: Iterable[Chunk], fault: MachineFault) -> None: ...
+
+
+class Helper(Protocol):
+    """It acts on each decision, but takes no part in it."""
+
+    def tend(self, starting: dict[Seat, float], *, plan_changed: bool) -> None: ...
+    def close(self) -> None: ...
 
 
 def _owner(lane: Lane) -> Owner:
@@ -74,8 +74,7 @@ class Scheduler:
         self._occupants: dict[Seat, Occupant] = {}
         self._next: asyncio.Handle | None = None
         self._collecting, self._last_collected = 0, 0.0
-        self._foresee_at = self._slowest_start = 0.0
-        self._least_ram = _RAM_SHARE_FOR_SPARES * machine.memory
+        self.helper: Helper | None = None
         self._wait: Wait | None = None
         self._waiting = ExitStack()
         self._stalled_since: float | None = None
@@ -111,10 +110,6 @@ class Scheduler:
             del self.state.queues[lane]
         self.wake()
 
-    def has_started(self, seconds: float) -> None:
-        self._slowest_start = max(self._slowest_start, seconds)
-        self.wake()
-
     def chunk_done(self, seat: Seat) -> None:
         if self._ordering and seat.chunk:
             self._ordering.heed(seat.chunk, seat.pace)
@@ -122,9 +117,7 @@ class Scheduler:
         self.wake()
 
     def vacate(self, seat: Seat) -> None:
-        if not self.state.seats.pop(seat.id, None):
-            self.state.spares.remove(seat)
-        del self._occupants[seat]
+        del self.state.seats[seat.id], self._occupants[seat]
         self.wake()
 
     def wake(self) -> None:
@@ -149,14 +142,14 @@ class Scheduler:
             self._ordering.before_deciding()
         try:
             with self._host.locked(state.seats.values()) as state.others:
-                self._decide()
-                self._tend_spares()
+                self._tend(plan_changed=self._decide())
             self._watch_wait()
         except MachineFault as fault:
             for lane in list(state.queues):
                 self._give_up(lane, fault)
             for seat in [seat for seat in self._occupants if not seat.chunk]:
                 self._carry_out(Retire(seat))
+            self._tend(plan_changed=True)
             self._host.close()
         searching = self._ordering is not None and self._ordering.wants_time()
         if self._next is None and (state.queues or state.seats or self._wait):
@@ -168,14 +161,15 @@ class Scheduler:
             self._ordering.search_a_little()
         self._step()
 
-    def _decide(self) -> None:
-        wait, served = None, False
+    def _decide(self) -> bool:
+        """Returns whether it did anything."""
+        wait, served, acted = None, False, False
         for action in settle(self.state):
             if isinstance(action, Wait):
                 wait = action
                 continue
             self._carry_out(action)
-            self._foresee_at = 0.0
+            acted = True
             if isinstance(action, Start | Assign) and self._wait:
                 served |= action.waiting.chunk.batch.lane is self._wait.lane
         self._host.queue_for(wait, served=served)
@@ -186,43 +180,20 @@ class Scheduler:
         elif not wait:
             self._waiting.close()
         self._wait = wait
+        return acted
 
-    def _tend_spares(self) -> None:
-        state = self.state
-        since = {seat: each.starting_since for seat, each in self._occupants.items()}
-        starting = {seat: time for seat, time in since.items() if time is not None}
-        # A start that takes far longer than any other may need a lock that a spare has taken.
-        overdue = state.now - START_TURN_SECONDS - 2 * (self._slowest_start or inf)
-        slow = (seat for seat, time in starting.items() if seat.chunk and time < overdue)
-        stalled = {device for seat in slow for device in seat.devices}
-
-        def allowed(lane: Lane, devices: Sequence[int]) -> bool:
-            return _owner(lane).unobtrusive and stalled.isdisjoint(devices)
-
-        for spare in foresight.needless(state, allowed):
-            self._carry_out(Retire(spare))
-        testing = sum(seat not in starting for seat in state.seats.values())
-        if state.now < self._foresee_at or len(starting) >= foresight.importers(state, testing):
-            return
-        wanted = foresight.next_spare(state, allowed)
-        if wanted and available_memory() > self._least_ram:
-            lane = wanted.waiting.chunk.batch.lane
-            lease = self._host.grant(lane, ())
-            spare = state.add_spare(wanted.waiting.chunk.batch, wanted.devices)
-            self._occupants[spare] = _owner(lane).start_worker(spare, lease)
-            self.wake()
-        else:
-            self._foresee_at = state.now + foresight.INTERVAL_SECONDS
+    def _tend(self, *, plan_changed: bool) -> None:
+        if self.helper:
+            since = {seat: each.starting_since for seat, each in self._occupants.items()}
+            starting = {seat: time for seat, time in since.items() if time is not None}
+            self.helper.tend(starting, plan_changed=plan_changed)
 
     def _carry_out(self, action: Start | Assign | Retire | Split) -> None:
         if isinstance(action, Start):
             lane = action.waiting.chunk.batch.lane
-            lease = self._host.grant(lane, action.devices, ports=not action.spare)
+            lease = self._host.grant(lane, action.devices, ports=not action.under_way)
             seat = self.state.apply(action)
-            if action.spare:
-                self._occupants[seat].take_devices(lease)
-            else:
-                self._occupants[seat] = _owner(lane).start_worker(seat, lease)
+            self._occupants[seat] = _owner(lane).start_worker(seat, lease, action.under_way)
             return
         occupant = self._occupants[self.state.apply(action)]
         if isinstance(action, Assign):
@@ -265,5 +236,7 @@ class Scheduler:
     def close(self) -> None:
         if self._next:
             self._next.cancel()
+        if self.helper:
+            self.helper.close()
         self._waiting.close()
         self._host.close()

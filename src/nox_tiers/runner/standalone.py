@@ -19,6 +19,7 @@ from nox_tiers.results.journal import Journal
 from nox_tiers.results.secrets import Secrets
 from nox_tiers.runner.downloads import Downloads
 from nox_tiers.runner.environments import Environments
+from nox_tiers.runner.interpreter import Python
 from nox_tiers.runner.processes import Processes
 from nox_tiers.runner.recorder import Recorder
 
@@ -41,12 +42,16 @@ async def _services(
 
 
 def install(project: Project, specs: Sequence[EnvironmentSpec], *, no_venv: bool) -> None:
-    async def build() -> None:
-        async with _services(project, no_venv) as (environments, _):
-            for spec in specs:
-                await environments.get(spec)
+    for spec in specs:
+        python_of(project, spec, no_venv=no_venv)
 
-    asyncio.run(build())
+
+def python_of(project: Project, spec: EnvironmentSpec, *, no_venv: bool) -> Python:
+    async def build() -> Python:
+        async with _services(project, no_venv) as (environments, _):
+            return await environments.get(spec)
+
+    return asyncio.run(build())
 
 
 def fetch_ahead(

@@ -34,6 +34,7 @@ from nox_tiers.runner.part import PartRun
 from nox_tiers.runner.processes import Processes
 from nox_tiers.runner.recorder import Recorder
 from nox_tiers.runner.scheduler import Scheduler
+from nox_tiers.runner.spares import Spares
 
 _STOP_SECONDS = 5.0  # Buildkite kills a cancelled job after 9, and the report is still to write
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -58,9 +59,11 @@ class Plan:
 class Supervisor:
     """Make it, and call `run`, inside the event loop."""
 
-    def __init__(self, plan: Plan, recorder: Recorder, host: Host) -> None:
+    def __init__(self, plan: Plan, recorder: Recorder, host: Host, shared: Path) -> None:
         project, request = plan.project, plan.request
         self._plan = plan
+        scheduler = Scheduler(plan.machine, host, recorder, serial=request.serial)
+        scheduler.helper = Spares(scheduler.state, plan.machine, host)
         processes = Processes(project.root, recorder.note)
         environments = Environments(project.root, processes, recorder.say, no_venv=request.no_venv)
         self.context = Context(
@@ -73,7 +76,7 @@ class Supervisor:
             environments,
             Downloads(project, processes, recorder, plan.out / "logs"),
             host,
-            Scheduler(plan.machine, host, recorder, serial=request.serial),
+            scheduler,
             estimates=by_group(plan.learned, plan.committed),
             shard_estimates=by_group(plan.committed),
             carried=plan.carried,
@@ -87,6 +90,7 @@ class Supervisor:
                 not p.command for e in plan.placements if not e.unavailable for p in e.job.parts
             )
             > 1,
+            shared=shared,
             probes=plan.probes,
             stop=self._stop,
         )

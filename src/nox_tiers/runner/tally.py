@@ -10,8 +10,8 @@ from datetime import date
 
 from nox_tiers.planning.quarantines import quarantined
 from nox_tiers.records.job import Job, Part
-from nox_tiers.records.manifest import Test
-from nox_tiers.records.outcomes import FAILING, Outcome
+from nox_tiers.records.manifest import Test, Verdict
+from nox_tiers.records.outcomes import FAILING, PASSING, Outcome
 from nox_tiers.records.project import QuarantineSpec
 from nox_tiers.records.result import Fault, PartKey, Row, Selected
 from nox_tiers.records.units import count_of
@@ -26,9 +26,17 @@ class Tally:
         self.attempts: Counter[str] = Counter()  # made so far by tests that are still open
         self.failures = self.maxfail = 0
         self.clean = True
+        self.complete = True  # no test was left unrun
+        self.unreported: dict[str, Verdict] = {}  # outcomes that no pytest told its plugins of
+        self._has_fault = False
         self.unfinished: Outcome = "not_run"  # for tests that are open at the end
         self._earlier: dict[str, str] = {}
         self._quarantines: dict[str, QuarantineSpec] = {}
+
+    @property
+    def is_red(self) -> bool:
+        """If so, pytest's own failing status says nothing new."""
+        return bool(self.failures) or self._has_fault
 
     def expect(self, ids: Iterable[str], digest: str = "", elsewhere: int = 0) -> None:
         self.open = dict.fromkeys(ids)
@@ -45,12 +53,21 @@ class Tally:
 
     def settle(self, test_id: str, outcome: Outcome, message: str) -> None:
         """An outcome that no run of the test gave, so no quarantine excuses it."""
-        self._write(replace(self.row(test_id, outcome, message), attempts=self.attempts[test_id]))
+        row = replace(self.row(test_id, outcome, message), attempts=self.attempts[test_id])
+        self._write(row, reported=False)
+
+    def reopen(self, test_id: str) -> bool:
+        """It is to run again, and only that attempt counts. But a failure stands."""
+        row = self._recorder.rows.get((test_id, *self.key))
+        if test_id not in self.open and row and row.outcome not in PASSING | {"skipped"}:
+            return False
+        self.open[test_id] = None
+        return True
 
     def carry(self, row: Row) -> None:
         self._write(replace(row, resumed=True, start=None))
 
-    def record(self, row: Row) -> None:
+    def record(self, row: Row, *, reported: bool = True) -> None:
         """How an attempt ended, which is to be the last."""
         if earlier := self.attempts.pop(row.id, 0):
             row = replace(row, attempts=row.attempts + earlier)
@@ -59,10 +76,13 @@ class Tally:
         if row.outcome in FAILING and (quarantine := self._quarantines.get(row.id)):
             excuse = f"Quarantined until {quarantine.until}: {quarantine.reason}"
             row = replace(row, outcome="quarantined", message=f"{excuse}\n{row.message}")
-        self._write(row)
+        self._write(row, reported=reported)
 
-    def _write(self, row: Row) -> None:
+    def _write(self, row: Row, *, reported: bool = True) -> None:
         self.open.pop(row.id, None)
+        self.complete &= row.outcome not in ("not_run", "crashed", "timed_out")
+        if not reported and row.outcome != "not_run":
+            self.unreported[row.id] = Verdict(row.id, row.outcome, row.message)
         row = row if row.run else replace(row, run=self._context.host.run_id)
         self._recorder.row(row)
         self.clean &= row.outcome != "not_run" and row.outcome not in FAILING
@@ -89,13 +109,13 @@ class Tally:
     def blame(self, test_id: str | None, outcome: Outcome, message: str) -> None:
         """Session fixtures come down after a worker's last test, which answers for them."""
         row = self._recorder.rows.get((test_id, *self.key)) if test_id else None
-        if row is None or row.id in self._quarantines or row.outcome in FAILING:
+        if not row or row.id in self.open or row.id in self._quarantines or row.outcome in FAILING:
             self.fault(f"tearing down fixtures: {message}")
         else:
-            self._write(replace(row, outcome=outcome, message=message))
+            self._write(replace(row, outcome=outcome, message=message), reported=False)
 
     def fault(self, message: str) -> None:
-        self.clean = False
+        self.clean, self._has_fault = False, True
         self._recorder.fault(Fault(f"{self._job.key}: {message}", part=self.key))
 
     def close(self, reason: str) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from nox_tiers.devices.ledger import Held
 from nox_tiers.devices.masks import mask_for
 from nox_tiers.planning.routing import Claim
-from nox_tiers.records.job import Job
+from nox_tiers.records.job import Job, Part
 from nox_tiers.records.machine import Device, Machine
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -29,16 +30,12 @@ def of_claim(claim: Claim, devices: Sequence[Device]) -> dict[str, str]:
 
 
 def of_worker(
-    machine: Machine,
-    devices: Sequence[Device],
-    claim: Claim,
-    port: int,
-    declared: Mapping[str, str],
+    machine: Machine, job: Job, part: Part, devices: Sequence[Device], claim: Claim, lease: Held
 ) -> dict[str, str]:
-    ports = {"NOX_TIERS_PORT": str(port), "MASTER_PORT": str(port)}
+    ports = dict.fromkeys(("NOX_TIERS_PORT", "MASTER_PORT"), str(lease.entry.port))
     own = _threads(machine, devices, claim) | ports
-    own = {name: value for name, value in own.items() if name not in declared}
-    return own | of_claim(claim, devices) | seeing(machine, devices)
+    own = {name: value for name, value in own.items() if name not in part.env}
+    return of_job(job) | own | of_claim(claim, devices) | seeing(machine, devices)
 
 
 def _threads(machine: Machine, devices: Sequence[Device], claim: Claim) -> dict[str, str]:

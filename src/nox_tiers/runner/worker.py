@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from typing import TYPE_CHECKING
 
-from nox_tiers.devices.ledger import Held
 from nox_tiers.planning.routing import Admitted
 from nox_tiers.planning.state import Seat
 from nox_tiers.processes.launcher import Child
-from nox_tiers.processes.orders import End, Exited, Spawn
+from nox_tiers.processes.orders import End, Exited
 from nox_tiers.records import messages as m
 from nox_tiers.records.model import ModelRequest
 from nox_tiers.records.outcomes import FAILING
+from nox_tiers.records.result import Row
 from nox_tiers.records.units import show_duration
 from nox_tiers.runner.collector import deadline_in, import_limit
 from nox_tiers.runner.feed import Feed
 from nox_tiers.runner.occupant import Occupant
 from nox_tiers.runner.processes import exit_limit
-from nox_tiers.runner.start_turns import turn_to_start
 from nox_tiers.runner.worker_exit import Phase, Trail, judge_exit
+from nox_tiers.runner.worker_process import FalseStart, WorkerProcess
 
 if TYPE_CHECKING:
     from nox_tiers.runner.dispatch import Dispatch
@@ -29,57 +28,41 @@ _SESSION_FINISH_SECONDS = 300.0  # for plugins' last hooks, such as saving cover
 
 
 class PytestWorker(Occupant):
-    def __init__(self, part: Dispatch, seat: Seat, lease: Held) -> None:
-        super().__init__(part, seat, lease)
+    def __init__(self, part: Dispatch, seat: Seat, process: WorkerProcess) -> None:
+        super().__init__(part, seat, process.leases, process.status)
         self.starting_since = asyncio.get_running_loop().time()
-        self._trail = Trail(Feed(seat))
+        self._process = process
+        self._trail = Trail(Feed(seat), process.early)
         self._deadline: float | None = None
         self._told_finish = self._gone = False
         self._exit_limit = exit_limit(0)
-        self._doubted: list[Admitted] = []  # excused by a mark only here; for a plain worker
 
     async def work(self) -> None:
-        async with turn_to_start(self.context):
-            if self.seat.leaving:
-                self.part.requeue(self._trail.feed.unfinished())
-                return
-            began, child = self.context.recorder.now(), self._spawn()
-            while self._trail.phase == "starting" and await self._next(child):
-                pass
+        try:
+            start = await self._process.collected
+        finally:
+            self.child = child = self._process.child
         self.starting_since = None
-        self.context.scheduler.has_started(self.context.recorder.now() - began)
-        while await self._next(child):
-            pass
+        self.context.scheduler.wake()
+        if start is None or child is None:
+            self.seat.leaving = True
+            self.part.requeue(self._trail.feed.unfinished())
+            self.seat.chunk = None
+        elif isinstance(start, FalseStart):
+            self._trail.importing, self._trail.status = start.importing, start.status
+            self.timed_out = self.timed_out or start.timed_out
+            self._exited(child, start.exited)
+        else:
+            if self.seat.leaving:
+                self.retire()
+            self._await_turn()
+            while await self._next(child):
+                pass
 
-    def _spawn(self) -> Child:
-        part, context, seat = self.part, self.context, self.seat
-        batch = seat.chunk.batch if seat.chunk else seat.ahead_of
-        assert batch
-        self.doing("spare" if self.is_spare else "start", batch.name)
-        pipes: list[int] = []
-        if part.controller:
-            (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
-            part.controller.send(m.Attach(self.name), [ours_in, ours_out])
-            pipes = [theirs_in, theirs_out]
-        spawn = Spawn(
-            part.process_env | self.variables(part.claim_of(self.seat.lane)),
-            str(context.project.root / part.part.cwd),
-            "nox_tiers.plugin.worker:main",
-            terminal=context.request.debugging,
-        )
-        assert part.template
-        lease = self.lease.descriptor
-        self.child = context.processes.spawn(
-            part.template, spawn, self.log, lease=lease, files=pipes
-        )
-        if self.late_lease:
-            self.child.hold(self.late_lease.descriptor)
-        files = tuple(
-            dict.fromkeys(each.test.file for each in self._trail.feed.unfinished() or batch.tests)
-        )
-        self.child.send(m.Work(part.run, self.name, files, part.controller is None, self.is_spare))
-        self._enter("starting")
-        return self.child
+    def end(self, order: End, *, timed_out: str | None = None) -> None:
+        super().end(order, timed_out=timed_out)
+        if self.child is None:
+            self._process.end(order)
 
     def _enter(self, phase: Phase) -> None:
         self._trail.phase = phase
@@ -93,11 +76,7 @@ class PytestWorker(Occupant):
             return None
         if self._trail.phase == "finishing":
             return _SESSION_FINISH_SECONDS
-        return (
-            import_limit(job)
-            if self._trail.phase in ("starting", "importing")
-            else job.tier.test_timeout
-        )
+        return import_limit(job) if self._trail.phase == "between tests" else job.tier.test_timeout
 
     async def _next(self, child: Child) -> bool:
         """Deal with one message. False once the worker is gone."""
@@ -111,21 +90,16 @@ class PytestWorker(Occupant):
                 self._finished(child, finished)
             case m.ChunkDone(strays):
                 self._chunk_done(strays)
-            case m.Ready(unobtrusive):
-                self.part.unobtrusive &= unobtrusive
-                self._await_turn()
-            case m.Collecting():
-                self._trail.reached_a_file = True
-                self._enter(self._trail.phase)
             case m.ModelWanted(request):
                 self.context.processes.task(self._get_model(child, request))
             case m.Refused(message):
                 self.part.refuse(message)
-            case m.TornDown(error):
-                self._enter("finishing")
+            case m.TornDown(error, last):
+                if last:
+                    self._enter("finishing")
                 if error:
                     self.tally.blame(self._trail.last and self._trail.last.test.id, "error", error)
-            case m.Summary() as summary if self.part.controller is None:
+            case m.Summary() as summary if self._trail.last:
                 self.part.show_summary(self.log, summary)
             case m.Done(status, tests):
                 self._trail.status, self._exit_limit = status, exit_limit(tests)
@@ -144,20 +118,14 @@ class PytestWorker(Occupant):
         assert self.seat.chunk
         self._trail.feed = Feed(self.seat)
         self.queue_for_gap()
-        if self._trail.phase != "starting":
-            asyncio.get_running_loop().call_soon(self._await_turn)  # it may be cut first
-        elif self.child:
-            self.doing("start", self.seat.chunk.batch.name)
+        asyncio.get_running_loop().call_soon(self._await_turn)  # it may be cut first
 
     def _await_turn(self) -> None:
         if self._told_finish:
             self._enter("tearing down")
-        elif self.is_spare:
-            self._enter("idle")
-            self.doing(None)
         elif self.seat.lane.start_gap:
             self._enter("idle")
-            self.doing("run", "waiting for its start_gap")
+            self.status.doing("run", "waiting for its start_gap")
             self.context.processes.task(self._begin_after_gap())
         else:
             self._begin_chunk()
@@ -168,8 +136,8 @@ class PytestWorker(Occupant):
 
     def _begin_chunk(self) -> None:
         if self.seat.chunk and not self._told_finish and not self._gone:
-            self.doing("run", self.seat.chunk.batch.name)
-            self._enter("importing")
+            self.status.doing("run", self.seat.chunk.batch.name)
+            self._enter("between tests")
             self._send_tests()
 
     def chunk_was_cut(self) -> None:
@@ -190,23 +158,36 @@ class PytestWorker(Occupant):
         if self._trail.phase != "testing":
             self._trail.test_start, self._trail.tries = self.context.recorder.now(), 0
             self.seat.begin_test(self._trail.feed.position, asyncio.get_running_loop().time())
-            self.show(self._trail.feed.current().test.id)
+            self.status.show(self._trail.feed.current().test.id)
         self._trail.tries += 1
         self._enter("testing")
 
     def _finished(self, child: Child, finished: m.Finished) -> None:
         feed = self._trail.feed
-        if finished.missing and self.began_as_spare and not feed.progressed:
-            self._enter("importing")
-            self.part.no_more_spares(f"{self.name} collected other tests")
-            self.retire()
-            return
-        test = self._trail.last = feed.current()
+        test = feed.current()
         feed.advance(finished.seconds - finished.fixture_seconds - finished.session_seconds)
-        self._enter("tearing down" if self._told_finish else "importing")
-        if self.interrupted and finished.outcome in FAILING:
+        self._enter("tearing down" if self._told_finish else "between tests")
+        if finished.ran:
+            self._trail.last = test
+        failed = finished.outcome in FAILING and not finished.in_doubt
+        if self.interrupted and failed:
             return  # our own signal may be why
-        row = self.row(
+        if finished.in_doubt:
+            self.part.doubts.add(test)
+        elif not finished.ran:
+            self.part.could_not_run(test, self._row_of(test, finished))
+        elif self.part.wants_another_try(test, self._row_of(test, finished), finished.trouble):
+            feed.step_back()
+        if finished.halt:
+            self.part.halt(finished.halt)
+        if finished.trouble:
+            self.retire()
+        elif failed and not self._told_finish:
+            child.send(m.Proceed())
+        self._send_tests()
+
+    def _row_of(self, test: Admitted, finished: m.Finished) -> Row:
+        return self.row(
             test,
             finished.outcome,
             finished.message,
@@ -216,31 +197,22 @@ class PytestWorker(Occupant):
             seconds=round(finished.seconds, 4),
             fixture_seconds=round(finished.fixture_seconds, 4),
             session_seconds=round(finished.session_seconds, 4),
+            properties=finished.properties,
         )
-        if finished.by_mark and not (test.test.skipped or test.test.may_fail):
-            self._doubted.append(test)
-            self.part.no_more_spares(f"{self.name} found other skip or xfail conditions true")
-        elif self.part.wants_another_try(test, row, finished.trouble):
-            feed.step_back()
-        if finished.halt:
-            self.part.stop(f"pytest stopped: {finished.halt}")
-        if finished.trouble:
-            self.retire()
-        elif finished.outcome in FAILING and not self._told_finish:
-            child.send(m.Proceed())
-        self._send_tests()
 
     def _chunk_done(self, strays: tuple[int, ...]) -> None:
         self._trail.strays = strays
         # It tears down in order, and only then does its keeper end any strays.
-        if strays or self._doubted:
+        if strays:
             self.retire()
         elif not self._told_finish:
             self._enter("idle")
         self.context.scheduler.chunk_done(self.seat)
+        self.part.check_progress()
 
     def retire(self) -> None:
         self.seat.leaving = True
+        self._process.cancel()
         if self.child and not self._told_finish:
             self._told_finish = True
             self.child.send(m.Finish(self.tally.failures))
@@ -253,10 +225,10 @@ class PytestWorker(Occupant):
         left, self._deadline = self._deadline and self._deadline - now, None
         child.post(m.Proceed())  # so that the wait for a message takes the new deadline
         test = self._trail.feed.current() if self._trail.phase == "testing" else None
-        self.doing("fetch", request.id or "a model")
+        self.status.doing("fetch", request.id or "a model")
         child.send(await self.part.models.answer(request, len(self.devices)))
         if not child.exited:
-            self.doing("run", test.test.file if test else "")
+            self.status.doing("run", test.test.file if test else "")
             self._deadline = deadline_in(left)
             child.post(m.Proceed())
 
@@ -266,5 +238,5 @@ class PytestWorker(Occupant):
         if self.interrupted:
             return
         judge_exit(self, self._trail, exited, child.last_output())
-        self.part.requeue([*self._doubted, *self._trail.feed.unfinished()])
+        self.part.requeue(self._trail.feed.unfinished())
         self.seat.chunk = None

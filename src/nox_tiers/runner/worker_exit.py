@@ -8,11 +8,14 @@ from typing import Literal
 from nox_tiers.planning.routing import Admitted
 from nox_tiers.processes.launcher import describe_exit
 from nox_tiers.processes.orders import Exited
+from nox_tiers.records.manifest import Verdict
 from nox_tiers.records.outcomes import Outcome
 from nox_tiers.runner.feed import Feed
 from nox_tiers.runner.occupant import Occupant
 
-Phase = Literal["starting", "importing", "testing", "idle", "tearing down", "finishing", "exiting"]
+Phase = Literal[
+    "starting", "between tests", "testing", "idle", "tearing down", "finishing", "exiting"
+]
 
 
 @dataclass
@@ -20,11 +23,12 @@ class Trail:
     """How far a worker has got."""
 
     feed: Feed
+    early: bool  # it began to collect before it had its devices
     phase: Phase = "starting"
-    reached_a_file: bool = False
+    importing: str | None = None  # the file or folder at which it stopped collecting
     test_start: float = 0.0
     tries: int = 0  # of the running test
-    last: Admitted | None = None  # to have ended
+    last: Admitted | None = None  # to have run
     strays: tuple[int, ...] = ()
     status: int | None = None  # pytest's
 
@@ -33,7 +37,7 @@ def judge_exit(worker: Occupant, trail: Trail, exited: Exited, output: str) -> N
     _report_leaks(worker, trail, exited)
     if trail.phase != "exiting" or exited.status != 0 or worker.timed_out:
         _judge_death(worker, trail, exited, output)
-    elif trail.status and not worker.tally.failures:
+    elif trail.status and not worker.tally.is_red:
         worker.tally.fault(f"pytest in {worker.name} ended with {trail.status}:\n{output}")
 
 
@@ -42,7 +46,11 @@ def _report_leaks(worker: Occupant, trail: Trail, exited: Exited) -> None:
         worker.report_leftovers(trail.feed.current().test.file, exited.leftovers)
     elif trail.last:
         sure = any(each.pid in trail.strays for each in exited.leftovers) or worker.seat.chunk
-        culprit = trail.last.test.file if sure else f"a session fixture of {worker.part.job.key}"
+        culprit = (
+            trail.last.test.file
+            if sure
+            else f"an import or a session fixture of {worker.part.job.key}"
+        )
         worker.report_leftovers(culprit, exited.leftovers)
 
 
@@ -62,16 +70,21 @@ def _judge_death(worker: Occupant, trail: Trail, exited: Exited, output: str) ->
         if not part.stopped and tally.may_rerun(test.test, row, f"{cause} ({outcome})"):
             tally.try_again(row)
         else:
-            tally.record(row)
-    elif worker.began_as_spare and not trail.last:
-        part.no_more_spares(f"{worker.name} {how}")
+            tally.record(row, reported=False)
+    elif trail.early and not trail.last:
+        part.early_start_failed(f"{worker.name} {how}")
     elif trail.phase == "tearing down":
         message = f"{cause}, in the teardown of session fixtures.\n{output}".strip()
         tally.blame(trail.last and trail.last.test.id, outcome, message)
-    elif trail.phase in ("starting", "importing") and not trail.feed.progressed:
-        if not part.stopped:
+    elif trail.phase in ("starting", "between tests") and not trail.feed.progressed:
+        if part.stopped:
+            return
+        if trail.importing:
+            message = f"{cause}, as it imported {trail.importing}.\n{output}"
+            part.import_was_fatal(len(worker.devices), Verdict(trail.importing, outcome, message))
+        else:
             message = f"{cause}, before any test.\n{output}"
-            part.could_not_begin(trail.reached_a_file, trail.feed.unfinished(), outcome, message)
+            part.could_not_begin(trail.feed.unfinished(), outcome, message)
     else:
         when = "as it exited" if trail.phase in ("finishing", "exiting") else "between tests"
         after = f", after {trail.last.test.id}" if trail.last else ""

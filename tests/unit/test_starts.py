@@ -1,79 +1,91 @@
 """Which workers are started ahead, and what the policy makes of them."""
 
 import pytest
-from support.chunks import chunk, lane, state_of
+from support.chunks import chunk, lane, state_of, with_spares
 
-from nox_tiers.planning import foresight
 from nox_tiers.planning.ordering import Ordering
 from nox_tiers.planning.policy import decide, settle
 from nox_tiers.planning.simulation import simulate
 from nox_tiers.planning.state import Others, Start
-
-
-def anyone(*_):
-    return True
+from nox_tiers.runner.spares import Spare
 
 
 def isolated(pool=1, **more):
-    settings = {"reusable": False, "start_seconds": 5, "ahead_seconds": 4} | more
-    return lane(pool=pool, **settings)
+    settings = {"reusable": False, "start_seconds": 5, "import_seconds": 4, "unobtrusive": True}
+    return lane(pool=pool, **settings | more)
 
 
 def begun(*chunks, devices=1):
-    state = state_of(*chunks, devices=devices)
-    state.starters = [0.0, 0.0]
+    state = with_spares(state_of(*chunks, devices=devices))
     for action in settle(state):
         state.apply(action)
     return state
+
+
+def next_spare(state):
+    return state.starts.next_spare(state, set(state.queues), set())
+
+
+def add_spare(state, chunk, devices):
+    state.starts.spares.append(spare := Spare(chunk.batch, devices, state.now + 4))
+    return spare
 
 
 def test_a_spare_starts_shortly_before_its_devices_are_due():
     on = isolated()
     second = chunk(on, 100)
     state = begun(chunk(on, 100), second)
-    assert foresight.next_spare(state, anyone) is None
+    assert next_spare(state) is None
     state.now = 95
-    start = foresight.next_spare(state, anyone)
+    start = next_spare(state)
     assert (start.waiting.chunk, start.devices) == (second, (0,))
-    state.add_spare(second.batch, start.devices)
-    assert foresight.next_spare(state, anyone) is None
+    add_spare(state, second, start.devices)
+    assert next_spare(state) is None
 
 
 def test_a_worker_that_will_be_reused_needs_no_spare():
     on = isolated(reusable=True)
-    assert foresight.next_spare(begun(chunk(on, 1), chunk(on, 1)), anyone) is None
+    assert next_spare(begun(chunk(on, 1), chunk(on, 1))) is None
 
 
 def test_spares_make_way_for_other_runs():
     on = isolated()
     second = chunk(on, 1)
     state = begun(chunk(on, 1), second, chunk(on, 1))
-    spare = state.add_spare(second.batch, (0,))
-    assert foresight.needless(state, anyone) == []
+    spare = add_spare(state, second, (0,))
+    assert state.starts.needless(state, {on}, set()) == []
     state.others = Others(present=True)
-    assert foresight.needless(state, anyone) == [spare]
-    assert foresight.next_spare(state, anyone) is None
+    assert state.starts.needless(state, {on}, set()) == [spare]
+    assert next_spare(state) is None
 
 
 def test_the_device_that_is_free_first_goes_to_the_file_that_is_imported_for_it():
     on = isolated(pool=2)
     third, fourth = chunk(on, 9), chunk(on, 9)
     state = begun(chunk(on, 10), chunk(on, 10), third, fourth, devices=2)
-    state.add_spare(third.batch, (0,))
-    spare = state.add_spare(fourth.batch, (1,))
+    add_spare(state, third, (0,))
+    spare = add_spare(state, fourth, (1,))
     del state.seats[1]
     [start] = decide(state)
     assert isinstance(start, Start)
-    assert (start.waiting.chunk, start.spare) == (fourth, spare)
+    assert (start.waiting.chunk, start.under_way) == (fourth, spare)
 
 
-@pytest.mark.parametrize(("ahead", "seconds"), [(None, 45), (0, 45), (4, 37)])
-def test_a_simulation_hides_imports_but_never_session_fixtures(ahead, seconds):
-    on = isolated(ahead_seconds=ahead)
-    state = state_of(devices=1)
-    state.starters = [0.0]
+@pytest.mark.parametrize(
+    ("settings", "seconds"), [({"unobtrusive": False}, 45), ({"import_seconds": 0}, 45), ({}, 37)]
+)
+def test_a_simulation_hides_imports_but_never_session_fixtures(settings, seconds):
+    on = isolated(**settings)
+    state = with_spares(state_of(devices=1))
+    state.starts.turns = [0.0]
     end, _ = simulate(state.with_order(chunk(on, 10) for _ in range(3)))
     assert end == pytest.approx(seconds, abs=0.3)
+
+
+def test_the_policy_needs_no_spares():
+    on = isolated()
+    end, _ = simulate(state_of(*(chunk(on, 10) for _ in range(3)), devices=1))
+    assert end == pytest.approx(45, abs=0.3)
 
 
 def test_the_search_stops_where_there_is_nothing_to_gain():

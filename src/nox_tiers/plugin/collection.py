@@ -1,0 +1,133 @@
+"""A plugin that watches pytest collect: what it imports, what it finds, and what fails."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import pytest
+
+from nox_tiers.plugin.ids import Ids
+
+_SEED = 0
+
+
+class Collection:
+    """Every file is imported, but for those that are isolated or that end the process."""
+
+    def __init__(
+        self,
+        ids: Ids,
+        only_files: frozenset[str] | None,
+        crashed: frozenset[str],
+        importing: Callable[[pytest.Collector], AbstractContextManager[None]],
+    ) -> None:
+        self._ids, self._only_files, self._crashed = ids, only_files, crashed
+        self._importing = importing
+        self._folders: dict[pytest.Collector, pytest.CollectReport] = {}
+        self._on_the_way: set[Path] = set()  # folders that are walked only to reach others
+        self._collectors: dict[str, pytest.Collector] = {}  # by pytest's id
+        self._session: pytest.Session | None = None
+        self.items: list[pytest.Item] = []  # deselected ones too
+        self.passed_over: dict[str, None] = {}
+        self.problems: dict[str, pytest.CollectReport] = {}
+        self.exited: set[str] = set()  # problems that meant to end the process
+        self.failures = 0  # as pytest counts them
+        self.import_env: dict[str, str] = {}  # what test modules set as they were imported
+
+    def by_identity(self, selected: list[pytest.Item]) -> dict[str, pytest.Item]:
+        """The selected items, in their order. Equal ids are numbered in the order collected."""
+        # A hook may add items, or list one twice.
+        first = dict.fromkeys(self.items)
+        added = [item for item in selected if first.pop(item, True)]
+        names: dict[pytest.Item, list[str]] = {}
+        for name, item in self._ids.numbered([*dict.fromkeys(self.items), *added]):
+            names.setdefault(item, []).append(name)
+        return {names[item].pop(0): item for item in selected}
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self.items.append(item)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
+        self._session = session = collector.session
+        # A folder that is collected twice loses its conftest's fixtures in some pytest releases.
+        if collector in self._folders:
+            return self._folders[collector]
+        if isinstance(collector, pytest.Directory) and not any(
+            map(session.isinitpath, (collector.path, *collector.path.parents))
+        ):
+            self._on_the_way.add(collector.path)
+        if isinstance(collector, pytest.File | pytest.Directory) and not self._wants(collector):
+            self.passed_over[self._ids.of(collector)] = None
+            return nothing_in(collector)
+        return None
+
+    def _wants(self, collector: pytest.File | pytest.Directory) -> bool:
+        name = self._ids.of(collector)
+        isolated = self._only_files is not None and isinstance(collector, pytest.File)
+        return name not in self._crashed and (not isolated or name in (self._only_files or ()))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """On its way to a named path, pytest would make a node of each of its neighbours."""
+        if self._session and collection_path.parent in self._on_the_way:
+            return not self._session.isinitpath(collection_path, with_parents=True) or None
+        return None
+
+    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_make_collect_report")
+    def pytest_watch_imports(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        self._collectors[collector.nodeid] = collector
+        if isinstance(collector, pytest.File) and self._wants(collector):
+            env = os.environ.copy()
+            with self._importing(collector):
+                report = yield from _seeded()
+            self.import_env |= {k: v for k, v in os.environ.items() if env.get(k) != v}
+        elif isinstance(collector, pytest.Class):
+            report = yield from _seeded()
+        elif isinstance(collector, pytest.Directory) and collector not in self._folders:
+            with self._importing(collector):
+                report = self._folders[collector] = yield
+        else:
+            report = yield
+        error = getattr(getattr(report, "call", None), "excinfo", None)
+        if error and error.errisinstance((pytest.exit.Exception, KeyboardInterrupt)):
+            self.exited.add(self._ids.of(collector))
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collectreport(self, report: pytest.CollectReport) -> Generator[None]:
+        """Only here has every plugin had its say."""
+        self.failures += report.failed
+        result = yield
+        if not report.passed:
+            collector = self._collectors.get(report.nodeid)
+            name = self._ids.of(collector) if collector else report.nodeid
+            if name not in self.problems or report.failed:
+                self.problems[name] = report
+        return result
+
+
+def nothing_in(collector: pytest.Collector) -> pytest.CollectReport:
+    return pytest.CollectReport(collector.nodeid, "passed", None, [])
+
+
+def _seeded() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Random parameters must come out the same in every worker and shard."""
+    state = random.getstate()
+    random.seed(_SEED)
+    for module, function in (("numpy.random", "seed"), ("torch", "manual_seed")):
+        if seed := getattr(sys.modules.get(module), function, None):
+            seed(_SEED)
+    try:
+        return (yield)
+    finally:
+        random.setstate(state)

@@ -1,0 +1,106 @@
+"""Holding a worker's tests against the controller's, so that fewer devices excuse none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import pytest
+
+from nox_tiers.plugin.report_text import text_of
+from nox_tiers.plugin.traits import TraitReader
+from nox_tiers.records.manifest import Traits
+from nox_tiers.records.messages import Expected, Finished, Task, Work
+from nox_tiers.records.paths import covers
+
+_MARK_IT = "Mark the test with the devices that it needs, as in @pytest.mark.devices(2)."
+
+
+def differences(work: Work, items: Mapping[str, pytest.Item]) -> dict[str, str]:
+    """By identity, how each of these differs from what the controller collected."""
+    traits_of = TraitReader()
+    found = {}
+    for identity, expected in work.expected.items():
+        if (item := items.get(identity)) and (how := _difference(expected, traits_of(item))):
+            found[identity] = how
+    return found
+
+
+def _difference(expected: Expected, found: Traits) -> str | None:
+    theirs = expected.traits
+    if theirs.skip is not None:
+        return None
+    if found.skip is not None:
+        return "its skip condition is true only with the devices that it was given."
+    # A test that says what it needs, and is excused only with more than that, simply runs.
+    if found.xfail != theirs.xfail and (found.xfail or not expected.marked):
+        return "its xfail condition changes with the devices that it was given."
+    if found.parameters != theirs.parameters:
+        return "its parameters change with the devices that it was given."
+    return None
+
+
+class Comparison:
+    """Make it before the first test, which may change what marks and parameters refer to."""
+
+    def __init__(
+        self,
+        work: Work,
+        items: Mapping[str, pytest.Item],
+        problems: Mapping[str, pytest.CollectReport],
+    ) -> None:
+        self._work, self._items, self._problems = work, items, problems
+        self._differences = differences(work, items)
+        self._bonds_in_doubt: set[str | None] = set()
+        for identity, (traits, marked) in work.expected.items():
+            if traits.skip is not None and not marked and identity in items:
+                items[identity].add_marker(pytest.mark.skip(traits.skip))
+
+    def item_to_run(self, task: Task) -> pytest.Item | None:
+        if task.identity in self._differences or (task.bond and task.bond in self._bonds_in_doubt):
+            return None
+        return self._items.get(task.identity)
+
+    def may_doubt(self, task: Task) -> bool:
+        """Whether another worker could give this test more than this one has."""
+        expected = self._work.expected.get(task.identity)
+        if expected is None or expected.traits.skip is not None:
+            return False
+        return self._work.early or not expected.marked
+
+    def judge(self, task: Task, finished: Finished, *, skipped_a_subtest: bool) -> Finished:
+        """An excuse that collection did not foresee may be this worker's doing."""
+        if not self.may_doubt(task):
+            return finished
+        # Under a strict xfail, a pass with all devices would be a failure.
+        foreseen = self._work.expected[task.identity].traits.xfail == "lenient"
+        excused = (
+            finished.outcome == "skipped"
+            or (finished.outcome == "xfailed" and not foreseen)
+            or (finished.outcome == "passed" and skipped_a_subtest)
+        )
+        return self._doubt(task, finished) if excused else finished
+
+    def without_running(self, task: Task) -> Finished:
+        expected = self._work.expected.get(task.identity)
+        finished = Finished("error", self._why_not(task), ran=False)
+        if self.may_doubt(task) or (task.bond and task.bond in self._bonds_in_doubt):
+            return self._doubt(task, finished)
+        if expected and expected.traits.skip is not None:
+            return Finished("skipped", expected.traits.skip, ran=False)
+        return finished
+
+    def _doubt(self, task: Task, finished: Finished) -> Finished:
+        self._bonds_in_doubt.add(task.bond)
+        return finished._replace(in_doubt=True)
+
+    def _why_not(self, task: Task) -> str:
+        if task.identity in self._differences:
+            return f"{self._differences[task.identity]} {_MARK_IT}"
+        for name, report in self._problems.items():
+            if covers(name, task.identity):
+                did = "skipped itself" if report.skipped else "failed"
+                return f"{name} {did} only in its worker: {text_of(report)}\n{_MARK_IT}"
+        return (
+            f"its worker, which sees only its own devices, collected no such test. {_MARK_IT} "
+            "Or else keep its id free of values that differ between processes."
+        )

@@ -1,0 +1,96 @@
+"""Noticing that a project changes a variable which a preloaded module has already read.
+
+Under plain pytest the module would be imported after the change, and see the new value.
+"""
+
+from __future__ import annotations
+
+import dis
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from nox_tiers.records.messages import StalePreload
+
+_EVERY = "*"  # stands for all variables, where a module goes through them
+_OF_PYTEST = ("PYTEST_", "COV_CORE_")
+_ENVIRON_MODULES = ("os", "collections.abc")  # where its own methods are
+_Environ = type(os.environ)
+_readers: dict[str, str] = {}  # for each variable, the first module to read it
+_defaulted: set[str] = set()  # variables that those modules set themselves
+
+
+@contextmanager
+def noting_reads(module: str) -> Iterator[set[str]]:
+    """Gives the variables that are read by name."""
+    read: set[str] = set()
+
+    class Watched(_Environ):  # type: ignore[valid-type,misc]
+        def __getitem__(self, name: str) -> object:
+            if _asks_by_name(sys._getframe(1)):
+                read.add(name)
+            return super().__getitem__(name)
+
+        def __iter__(self) -> object:
+            if not _is_standard(sys._getframe(1)):
+                _readers.setdefault(_EVERY, module)
+            return super().__iter__()
+
+    before = set(os.environ)
+    with _environ_as(Watched):
+        yield read
+    _defaulted.update(os.environ.keys() - before)
+    for name in read:
+        _readers.setdefault(name, module)
+
+
+def _asks_by_name(caller: FrameType) -> bool:
+    """Copies of the whole environment look up each variable too, but not in these ways."""
+    code = caller.f_code
+    if caller.f_globals.get("__name__") in _ENVIRON_MODULES:
+        return code.co_name in ("get", "__contains__", "setdefault", "pop")
+    return dis.opname[code.co_code[caller.f_lasti]] in ("BINARY_SUBSCR", "BINARY_OP")
+
+
+def _is_standard(caller: FrameType) -> bool:
+    """The standard library copies the environment only to start a program with it."""
+    while caller.f_back and caller.f_globals.get("__name__") in _ENVIRON_MODULES:
+        caller = caller.f_back
+    return caller.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
+
+
+@contextmanager
+def watching_writes(on_stale: Callable[[StalePreload], None]) -> Iterator[None]:
+    def check(name: str, value: str | None) -> None:
+        scanner = None if name.startswith(_OF_PYTEST) else _readers.get(_EVERY)
+        if (module := _readers.get(name, scanner)) and value != os.environ.get(name):
+            on_stale(StalePreload(module, name))
+
+    class Watched(_Environ):  # type: ignore[valid-type,misc]
+        def __setitem__(self, name: str, value: str) -> None:
+            check(name, value)
+            super().__setitem__(name, value)
+
+        def __delitem__(self, name: str) -> None:
+            check(name, None)
+            super().__delitem__(name)
+
+        def setdefault(self, name: str, value: str) -> object:
+            if name in _defaulted:  # the module's own default has taken the project's place
+                check(name, value)
+            return super().setdefault(name, value)
+
+    with _environ_as(Watched if _readers else _Environ):
+        yield
+
+
+@contextmanager
+def _environ_as(kind: type) -> Iterator[None]:
+    environ = os.environ
+    environ.__class__ = kind
+    try:
+        yield
+    finally:
+        environ.__class__ = _Environ

@@ -1,0 +1,87 @@
+"""Reading what may differ between two collections of one test."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import zlib
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import pytest
+from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
+
+from nox_tiers.records.manifest import Traits
+
+T = TypeVar("T")
+
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, range)
+_DEEPEST = 6
+
+
+class TraitReader:
+    def __init__(self) -> None:
+        # One large value is often shared by many tests. It is kept, so that its id stays its own.
+        self._digests: dict[int, tuple[object, int]] = {}
+
+    def __call__(self, item: pytest.Item) -> Traits:
+        parameters = getattr(getattr(item, "callspec", None), "params", None)
+        digest = self._digest(tuple(parameters.values()), 0) if parameters else 0
+        return Traits(_skip(item), _xfail(item), digest)
+
+    def _digest(self, value: object, depth: int) -> int:
+        """Other objects count only by their type: their text may hold an address."""
+        if type(value) in _SCALARS:
+            text = hex(value) if type(value) is int else ascii(value)  # str() refuses a long int
+            return zlib.crc32(text.encode())
+        if id(value) not in self._digests:
+            members = self._members(value) if depth < _DEEPEST else []
+            digests = [self._digest(each, depth + 1) for each in members]
+            digests = sorted(digests) if isinstance(value, set | frozenset) else digests
+            self._digests[id(value)] = value, zlib.crc32(ascii((type(value), digests)).encode())
+        return self._digests[id(value)][1]
+
+    @staticmethod
+    def _members(value: object) -> list[object]:
+        if isinstance(value, dict):
+            return [*dict.keys(value), *dict.values(value)]
+        if isinstance(value, list | tuple | set | frozenset):
+            return list(value)
+        if isinstance(value, enum.Enum):
+            return [value.name]
+        if dataclasses.is_dataclass(value):
+            return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        return []
+
+
+def _skip(item: pytest.Item) -> str | None:
+    if found := _evaluated(evaluate_skip_marks, item):
+        return str(found.reason)
+    for owner in _unittest_owners(item):
+        if getattr(owner, "__unittest_skip__", False):
+            return str(getattr(owner, "__unittest_skip_why__", ""))
+    return None
+
+
+def _xfail(item: pytest.Item) -> Literal["lenient", "strict"] | None:
+    if any(getattr(o, "__unittest_expecting_failure__", False) for o in _unittest_owners(item)):
+        return "strict"
+    if not (found := _evaluated(evaluate_xfail_marks, item)) or item.config.option.runxfail:
+        return None
+    return "strict" if found.strict and found.run else "lenient"
+
+
+def _unittest_owners(item: pytest.Item) -> tuple[object, ...]:
+    """unittest's decorators wrap a plain function so that it raises, and only mark a TestCase."""
+    if not isinstance(item, pytest.Function):
+        return ()
+    if type(item).__name__ == "TestCaseFunction":
+        return item.cls, getattr(item.cls, item.name, None)
+    return (item.function,) if hasattr(item.function, "__unittest_skip__") else ()
+
+
+def _evaluated(marks: Callable[[pytest.Item], T], item: pytest.Item) -> T | None:
+    try:
+        return marks(item)
+    except (Exception, pytest.fail.Exception):  # pytest will report it, at the test's set-up
+        return None
