@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,11 +79,22 @@ def compare(python, name, root, args, more, env):
     ours = oracle.nox_tiers(python, root, more, env)
     (root / "pytest.log").write_text(theirs.output)
     (root / "nox.log").write_text(ours.output)
-    found = oracle.differences(theirs, ours) if theirs.rows else ["pytest ran no test"]
+    by_order = depending_on_order(python, root, theirs, ours, env)
+    rows = Counter((test, by_order.get(test, outcome)) for test, outcome in theirs.rows.elements())
+    found = oracle.differences(theirs._replace(rows=rows), ours) if rows else ["no test ran"]
     print(f"  {name:32}{len(found)} differ; {theirs.counts()}", flush=True)
     for line in found[:20]:
         print(f"    {line}")
+    for test, outcome in by_order.items():
+        print(f"    {test} depends on the order: by itself, plain pytest has it {outcome} too")
     return len(found)
+
+
+def depending_on_order(python, root, theirs, ours, env):
+    """The tests that differ, and have our outcome when plain pytest runs them by themselves."""
+    differing = list(ours.rows - theirs.rows)[:20]
+    alone = (oracle.plain_pytest(python, root, [test], env).rows for test, _ in differing)
+    return dict(row for row, rows in zip(differing, alone, strict=True) if row in rows)
 
 
 def compare_suites(python, folder):

@@ -56,6 +56,8 @@ COUNTING_DEVICES = {
     "skipif as text": "@pytest.mark.skipif('cards() < $least')\ndef test_$n(): assert $ok",
     "skipif many": "@pytest.mark.skipif(cards() >= $least, reason='many')\n"
     "def test_$n(): assert $ok",
+    "skipIf many": "class Case$n(unittest.TestCase):\n"
+    "  @unittest.skipIf(cards() >= $least, 'many')\n  def test_a(self): assert $ok",
     "skipUnless": "class Case$n(unittest.TestCase):\n"
     "  @unittest.skipUnless(cards() >= $least, 'few')\n  def test_a(self): assert $ok",
     "skipUnless on a class": "@unittest.skipUnless(cards() >= $least, 'few')\n"

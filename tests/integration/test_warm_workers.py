@@ -59,6 +59,52 @@ def test_a_module_that_cannot_be_shared_means_cold_starts_and_a_reason(project, 
     assert f"importing heavy {reason}" in run.stdout
 
 
+SET = "os.environ['MODE'] = 'strict'"
+
+
+@pytest.mark.parametrize(
+    ("reads", "conftest"),
+    [
+        ("os.getenv('MODE')", SET),
+        ("os.environ['MO' + 'DE'.upper()] if 'MODE' in os.environ else None", SET),
+        ("dict(os.environ).get('MODE')", f"def pytest_configure(): {SET}"),
+        ("''.join(v for k, v in os.environ.items() if k.startswith('MOD'))", SET),
+        ("os.environ.setdefault('MODE', 'loose')", "os.environ.setdefault('MODE', 'strict')"),
+        ("os.getenv('MODE')", f"if 'PYTEST_XDIST_WORKER' in os.environ: {SET}"),
+    ],
+    ids=["by name", "subscript", "a copy", "by prefix", "a default", "only in workers"],
+)
+def test_a_module_that_reads_what_a_conftest_sets_is_not_preloaded(project, reads, conftest):
+    project.write("heavy.py", RECORD_IMPORT)
+    project.write("engine.py", f"import os\nMODE = {reads}")
+    project.write("conftest.py", f"import os\n{conftest}")
+    project.write(
+        "tests/test_a.py", "import engine, heavy\ndef test_a(): assert engine.MODE == 'strict'"
+    )
+    project.declare("""
+        l2 = Tier("l2")
+        default = Environment("default", system=True, preload=["engine", "heavy"])
+    """)
+    run = project.run()
+    assert run.outcomes == {"test_a": "passed"}, run.output
+    assert "importing engine reads MODE" in run.stdout
+    assert len((project.root / "imports.txt").read_text().split()) == 2  # in each template
+
+
+def test_other_variables_and_one_bad_module_cost_no_other_module_its_preload(project):
+    scan = "[name for name in os.environ if name.startswith('HEAVY_')]"
+    project.write("heavy.py", f"{RECORD_IMPORT}    {scan}")
+    project.write("conftest.py", f"import os\n{SET}")
+    project.write("tests/test_a.py", "import heavy\ndef test_a(): pass")
+    project.declare("""
+        l2 = Tier("l2")
+        default = Environment("default", system=True, preload=["absent", "heavy"])
+    """)
+    [note] = project.run().result["notes"]
+    assert "importing absent raised ModuleNotFoundError" in note
+    assert len((project.root / "imports.txt").read_text().split()) == 1
+
+
 def test_a_preloaded_module_that_exits_is_named(project):
     project.write("heavy.py", "raise SystemExit(3)")
     project.write("tests/test_a.py", "def test_a(): pass")

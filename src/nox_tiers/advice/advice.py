@@ -8,7 +8,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Advice:
-    kind: Literal["move", "include", "swap", "memory", "flaky", "slower"]
+    kind: Literal["move", "include", "swap", "isolate", "memory", "flaky", "slower"]
     minutes: float  # saved in each run
     measure: Literal["wall-clock", "machine", "device", "test"]  # minutes of what
     finding: str

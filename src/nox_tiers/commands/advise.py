@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from nox_tiers.advice.advice import Advice
 from nox_tiers.advice.including import advise_including
+from nox_tiers.advice.isolating import advise_isolating
 from nox_tiers.advice.memory_marks import advise_memory
 from nox_tiers.advice.over_budget import advise_on_budget
 from nox_tiers.advice.smaller_models import advise_swapping
@@ -62,11 +64,13 @@ def main(call: Call) -> int:
     estimates = by_group(learned, committed)
     machine = find_machine(os.environ)
     jobs = [job for tier in tiers for job in jobs_of(project, project.tiers[tier])]
-    found = survey(project, machine, Request(no_venv=call.no_venv), jobs)
+    collect = partial(survey, machine=machine, request=Request(no_venv=call.no_venv))
+    found = collect(project, jobs=jobs)
     memory, unmeasured = advise_memory(results, _demands(found))
     advice = [
         *advise_including(project, found.parts, estimates),
         *advise_swapping(project, found.parts, estimates, call.prefix),
+        *advise_isolating(project, found.parts, results, estimates, collect),
         *memory,
         *advise_on_history(results, _unquarantined(project, found)),
     ]

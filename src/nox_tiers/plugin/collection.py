@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from time import perf_counter
 
 import pytest
 
@@ -38,6 +39,7 @@ class Collection:
         self.exited: set[str] = set()  # problems that meant to end the process
         self.failures = 0  # as pytest counts them
         self.import_env: dict[str, str] = {}  # what test modules set as they were imported
+        self.import_seconds: dict[str, float] = {}
 
     def by_identity(self, selected: list[pytest.Item]) -> dict[str, pytest.Item]:
         """The selected items, in their order. Equal ids are numbered in the order collected."""
@@ -87,9 +89,11 @@ class Collection:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         self._collectors[collector.nodeid] = collector
         if isinstance(collector, pytest.File) and self._wants(collector):
-            env = os.environ.copy()
+            env, began = os.environ.copy(), perf_counter()
             with self._importing(collector):
                 report = yield from _seeded()
+            file = self._ids.of(collector)
+            self.import_seconds[file] = self.import_seconds.get(file, 0) + perf_counter() - began
             self.import_env |= {k: v for k, v in os.environ.items() if env.get(k) != v}
         elif isinstance(collector, pytest.Class):
             report = yield from _seeded()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import pytest
 
 from nox_tiers.plugin.report_text import text_of
-from nox_tiers.plugin.traits import TraitReader
+from nox_tiers.plugin.traits import TraitReader, skip_as
 from nox_tiers.records.manifest import Traits
 from nox_tiers.records.messages import Expected, Finished, Task, Work
 from nox_tiers.records.paths import covers
@@ -52,8 +52,8 @@ class Comparison:
         self._differences = differences(work, items)
         self._bonds_in_doubt: set[str | None] = set()
         for identity, (traits, marked) in work.expected.items():
-            if traits.skip is not None and not marked and identity in items:
-                items[identity].add_marker(pytest.mark.skip(traits.skip))
+            if not marked and identity in items:
+                skip_as(traits, items[identity])
 
     def item_to_run(self, task: Task) -> pytest.Item | None:
         if task.identity in self._differences or (task.bond and task.bond in self._bonds_in_doubt):

@@ -131,6 +131,7 @@ class Controller(Role):
             probed={}
             if order.probes is None
             else probe(dict(self.ids.numbered(items.values())), order.probes),
+            import_seconds=self.collection.import_seconds,
             maxfail=self.maxfail,
             uncaptured=session.config.getoption("capture") in ("no", "tee-sys"),
             objection=self.objection(session),

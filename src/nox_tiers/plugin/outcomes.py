@@ -109,6 +109,9 @@ class Outcomes:
             properties=tuple((str(name), str(value)) for name, value in properties),
         )
 
+    def failed_reports(self) -> int:
+        return sum(report.failed for report in self._reports)
+
     def skipped_a_subtest(self) -> bool:
         return any(report.skipped and _is_subtest(report) for report in self._reports)
 

@@ -8,24 +8,42 @@ from __future__ import annotations
 import dis
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from nox_tiers.records.messages import StalePreload
 
-_EVERY = "*"  # stands for all variables, where a module goes through them
 _OF_PYTEST = ("PYTEST_", "COV_CORE_")
 _ENVIRON_MODULES = ("os", "collections.abc")  # where its own methods are
 _Environ = type(os.environ)
 _readers: dict[str, str] = {}  # for each variable, the first module to read it
+_scanners: dict[str, str] = {}  # likewise, for all variables with a prefix, which may be empty
 _defaulted: set[str] = set()  # variables that those modules set themselves
+
+
+class _Name(str):
+    """A variable's name that tells which prefix a scan looks for, as tqdm's does for TQDM_."""
+
+    prefixes: set[str]
+
+    def startswith(self, prefix: Any, *more: Any) -> bool:
+        self.prefixes.update([prefix] if isinstance(prefix, str) else prefix)
+        return super().startswith(prefix, *more)
+
+
+def _names_noting(names: Iterable[str], prefixes: set[str]) -> Iterator[str]:
+    for name in map(_Name, names):
+        name.prefixes = prefixes
+        yield name
 
 
 @contextmanager
 def noting_reads(module: str) -> Iterator[set[str]]:
     """Gives the variables that are read by name."""
     read: set[str] = set()
+    scans: list[set[str]] = []
 
     class Watched(_Environ):  # type: ignore[valid-type,misc]
         def __getitem__(self, name: str) -> object:
@@ -34,9 +52,10 @@ def noting_reads(module: str) -> Iterator[set[str]]:
             return super().__getitem__(name)
 
         def __iter__(self) -> object:
-            if not _is_standard(sys._getframe(1)):
-                _readers.setdefault(_EVERY, module)
-            return super().__iter__()
+            if _is_standard(sys._getframe(1)):
+                return super().__iter__()
+            scans.append(set())
+            return _names_noting(super().__iter__(), scans[-1])
 
     before = set(os.environ)
     with _environ_as(Watched):
@@ -44,6 +63,8 @@ def noting_reads(module: str) -> Iterator[set[str]]:
     _defaulted.update(os.environ.keys() - before)
     for name in read:
         _readers.setdefault(name, module)
+    for prefix in (prefix for prefixes in scans for prefix in prefixes or [""]):
+        _scanners.setdefault(prefix, module)
 
 
 def _asks_by_name(caller: FrameType) -> bool:
@@ -64,7 +85,8 @@ def _is_standard(caller: FrameType) -> bool:
 @contextmanager
 def watching_writes(on_stale: Callable[[StalePreload], None]) -> Iterator[None]:
     def check(name: str, value: str | None) -> None:
-        scanner = None if name.startswith(_OF_PYTEST) else _readers.get(_EVERY)
+        scanners = (module for prefix, module in _scanners.items() if name.startswith(prefix))
+        scanner = None if name.startswith(_OF_PYTEST) else next(scanners, None)
         if (module := _readers.get(name, scanner)) and value != os.environ.get(name):
             on_stale(StalePreload(module, name))
 
@@ -82,7 +104,7 @@ def watching_writes(on_stale: Callable[[StalePreload], None]) -> Iterator[None]:
                 check(name, value)
             return super().setdefault(name, value)
 
-    with _environ_as(Watched if _readers else _Environ):
+    with _environ_as(Watched if _readers or _scanners else _Environ):
         yield
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, TypeVar
 
 import pytest
@@ -27,7 +28,8 @@ class TraitReader:
     def __call__(self, item: pytest.Item) -> Traits:
         parameters = getattr(getattr(item, "callspec", None), "params", None)
         digest = self._digest(tuple(parameters.values()), 0) if parameters else 0
-        return Traits(_skip(item), _xfail(item), digest)
+        skip, late = _skip(item)
+        return Traits(skip, _xfail(item), digest, late)
 
     def _digest(self, value: object, depth: int) -> int:
         """Other objects count only by their type: their text may hold an address."""
@@ -54,13 +56,23 @@ class TraitReader:
         return []
 
 
-def _skip(item: pytest.Item) -> str | None:
+def _skip(item: pytest.Item) -> tuple[str | None, bool]:
     if found := _evaluated(evaluate_skip_marks, item):
-        return str(found.reason)
+        return str(found.reason), False
     for owner in _unittest_owners(item):
         if getattr(owner, "__unittest_skip__", False):
-            return str(getattr(owner, "__unittest_skip_why__", ""))
-    return None
+            return str(getattr(owner, "__unittest_skip_why__", "")), not isinstance(owner, type)
+    return None, False
+
+
+def skip_as(traits: Traits, item: pytest.Item) -> None:
+    """Skip it as the collection that found these traits would have."""
+    if traits.skip is None or _skip(item)[0] is not None:
+        return
+    if traits.skips_late:
+        item.runtest = partial(pytest.skip, traits.skip)  # type: ignore[method-assign]
+    else:
+        item.add_marker(pytest.mark.skip(traits.skip))
 
 
 def _xfail(item: pytest.Item) -> Literal["lenient", "strict"] | None:

@@ -216,8 +216,9 @@ class Worker(Role):
             skipped_a_subtest=self._outcomes.skipped_a_subtest(),
         )
         self._reporting.release(counts=not finished.in_doubt)
-        if finished.outcome in FAILING:
-            self.accounted_for += item.session.testsfailed - counted
+        self.accounted_for += min(
+            self._outcomes.failed_reports(), item.session.testsfailed - counted
+        )
         for marked in model_requests(item) if task.models else ():
             self._asked.pop(marked, None)  # this test's own, and not its file's
         return finished

@@ -30,6 +30,7 @@ class Traits(NamedTuple):
     skip: str | None = None  # the reason, if pytest's or unittest's marks skip it
     xfail: Literal["lenient", "strict"] | None = None  # strict: a pass would fail it
     parameters: int = 0  # a digest of those that are plain data
+    skips_late: bool = False  # only once its fixtures are set up, as unittest's methods do
 
 
 class Test(NamedTuple):
@@ -85,6 +86,7 @@ class Manifest:
     files: tuple[str, ...] = ()  # found but not imported, where each is to get its own process
     env: Mapping[str, str] = field(default_factory=dict)  # what conftests set for their workers
     probed: Mapping[str, Probed] = field(default_factory=dict)
+    import_seconds: Mapping[str, float] = field(default_factory=dict)  # by file
     maxfail: int = 0
     uncaptured: bool = False  # -s
     objection: str = ""  # why pytest fails the session, whatever its tests do

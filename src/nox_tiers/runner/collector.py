@@ -105,6 +105,7 @@ class Collector:
             tests=tests,
             verdicts=verdicts,
             probed=probed,
+            import_seconds={k: v for each in files for k, v in each.import_seconds.items()},
             objection=next((each.objection for each in (manifest, *files) if each.objection), ""),
             unobtrusive=all(found.unobtrusive for found in (manifest, *files)),
         )

@@ -1,0 +1,264 @@
+"""A worker is an ordinary pytest session, and pytest's own verdict counts."""
+
+import json
+
+import pytest
+from support.advising import facts
+from support.probing import assert_green, assert_red, junit_cases, notes, write
+
+CASES = """
+    class Cases(pytest.File):
+        def collect(self):
+            for mark in ("first", "second"):
+                item = Case.from_parent(self, name="case")
+                item.add_marker(mark)
+                yield item
+    class Case(pytest.Item):
+        def runtest(self): assert "first" in self.keywords
+    def pytest_collect_file(parent, file_path):
+        return Cases.from_parent(parent, path=file_path) if file_path.suffix == ".cases" else None
+"""
+
+
+def write_tests(project, names="abc", body="pass", top=""):
+    for name in names:
+        write(project, f"tests/test_{name}.py", f"{top}\ndef test_{name}(): {body}")
+
+
+def test_every_file_is_imported_before_any_fixture_runs(project):
+    project.devices("1xH100:80GiB")
+    project.write("lib.py", "def total(): return -1")
+    fixture = "@pytest.fixture(scope='session', autouse=True)\ndef mend(): lib.total = lambda: 4"
+    write(project, "conftest.py", f"import lib\n{fixture}")
+    write_tests(project, "abcd", "assert total() == 4", top="from lib import total")
+    assert list(project.run().outcomes.values()) == ["failed"] * 4
+
+
+def test_an_import_s_side_effect_reaches_a_file_with_another_demand(project):
+    project.devices("2xH100:80GiB")
+    project.write("lib.py", "registry = []")
+    write_tests(project, "a", top="import lib\nlib.registry.append(False)")
+    marked = "import lib\npytestmark = pytest.mark.devices(1)"
+    write_tests(project, "b", "assert all(lib.registry)", top=marked)
+    assert project.run().outcomes == {"test_a": "passed", "test_b": "failed"}
+
+
+def test_each_collection_hook_runs_once_in_a_worker_and_sees_every_item(project):
+    project.devices("1xH100:80GiB")
+    conftest = """
+        def pytest_collection_modifyitems(items): note("seen", len(items))
+        def pytest_collection_finish(session):
+            for item in session.items: item.runtest = lambda: 1 / 0
+    """
+    write(project, "conftest.py", conftest)
+    write_tests(project)
+    assert list(project.run().outcomes.values()) == ["failed"] * 3
+    assert notes(project, "seen") == [3, 3]
+
+
+def test_a_collect_report_that_a_plugin_fails_is_a_row(project):
+    conftest = """
+        @pytest.hookimpl(wrapper=True, tryfirst=True)
+        def pytest_make_collect_report(collector):
+            report = yield
+            if collector.name == "test_b.py": report.outcome, report.longrepr = "failed", "banned"
+            return report
+    """
+    write(project, "conftest.py", conftest)
+    write_tests(project, "ab")
+    run = project.run()
+    assert run.outcomes == {"test_a": "passed", "tests/test_b.py": "error"}
+    assert "banned" in run.row("tests/test_b.py")["message"]
+    assert_red(run)
+
+
+OBJECTIONS = {
+    "shouldfail": "def pytest_runtest_teardown(item): item.session.shouldfail = 'a leak'",
+    "shouldstop": "def pytest_runtest_teardown(item): item.session.shouldstop = 'enough'",
+    "testsfailed": "def pytest_runtest_teardown(item): item.session.testsfailed += 1",
+    "in collection": "def pytest_collection_modifyitems(session): session.testsfailed += 1",
+    "exitstatus": "def pytest_sessionfinish(session): session.exitstatus |= 1",
+    "session fixture": "@pytest.fixture(scope='session', autouse=True)\n"
+    "def check(request):\n  yield\n  request.session.shouldfail = 'a leak'",
+}
+
+
+@pytest.mark.parametrize("hook", OBJECTIONS)
+@pytest.mark.parametrize("quarantined", [False, True])
+def test_pytest_s_objection_fails_a_run_whose_tests_are_fine(project, hook, quarantined):
+    if quarantined:
+        project.declare('l2 = Tier("l2")\nq = Quarantine("tests", "known", until="2999-01-01")')
+    write(project, "conftest.py", OBJECTIONS[hook])
+    write_tests(project, "a", f"assert not {quarantined}")
+    run = project.run()
+    assert run.outcomes == {"test_a": "quarantined" if quarantined else "passed"}
+    assert_red(run)
+
+
+def test_an_objection_that_only_all_workers_reports_add_up_to_stops_the_run(project):
+    project.declare('l2 = Tier("l2")\nall = Suite("all", isolate="file", parallel=1)')
+    conftest = """
+        skips = []
+        def pytest_sessionstart(session): skips.append(session)
+        def pytest_runtest_logreport(report):
+            skips.extend([report] * report.skipped)
+            if len(skips) > 2: skips[0].shouldfail = "too many skips"
+    """
+    write(project, "conftest.py", conftest)
+    write_tests(project, "ab", "pytest.skip()")
+    write_tests(project, "c")
+    run = project.run()
+    assert_red(run)
+    assert "too many skips" in run.stdout
+
+
+def test_tests_with_one_id_are_told_apart_by_their_place(project):
+    write(project, "conftest.py", CASES)
+    project.write("tests/some.cases", "")
+    assert project.run().outcomes == {"case": "passed", "case#2": "failed"}
+    assert project.run("l2", "-m", "second").outcomes == {"case": "failed"}
+    assert project.run("l2", "tests/some.cases::case#2").outcomes["case#2"] == "failed"
+
+
+def test_an_included_suite_takes_only_its_own_of_two_tests_with_one_id(project):
+    project.declare("""
+        l2 = Tier("l2")
+        one = Suite("one", paths=["tests"], marks="first")
+        two = Suite("two", paths=["tests"], marks="second", includes=["one"])
+    """)
+    write(project, "conftest.py", CASES)
+    project.write("tests/some.cases", "")
+    rows = project.run().rows
+    assert {row["suite"]: row["outcome"] for row in rows} == {"one": "passed", "two": "failed"}
+
+
+@pytest.mark.parametrize("call", ["setpgrp", "setsid"])
+def test_a_test_may_lead_a_process_group_or_session(project, call):
+    write_tests(project, "a", f"os.{call}(); assert os.getpgrp() == os.getpid()")
+    assert_green(project.run())
+
+
+def test_pytest_finds_its_root_from_the_suite_s_cwd_and_ids_start_at_the_noxfile(project):
+    project.declare("""
+        l2 = Tier("l2")
+        all = Suite("all", cwd="pkg", args=["--deselect=pkg/tests/test_a.py::test_moved"])
+    """)
+    project.write("pkg/pytest.ini", "[pytest]\naddopts = --deselect tests/test_a.py::test_manual")
+    tests = """
+        def test_a(request): assert request.node.nodeid == "tests/test_a.py::test_a"
+        def test_manual(): assert False
+        def test_moved(): assert False
+    """
+    project.write("pkg/tests/test_a.py", tests)
+    run = project.run()
+    assert_green(run)
+    assert [row["id"] for row in run.rows] == ["pkg/tests/test_a.py::test_a"]
+    plan = project.tool("plan").stdout
+    assert "1 of 2 tests" in plan, plan
+
+
+def test_the_worker_count_covers_every_worker_s_number(project):
+    project.devices("1xH100:80GiB")
+    project.declare('l2 = Tier("l2")\nall = Suite("all", isolate="file")')
+    seen = (
+        "int(os.environ['PYTEST_XDIST_WORKER'][2:]), int(os.environ['PYTEST_XDIST_WORKER_COUNT'])"
+    )
+    write_tests(project, "abcdef", f"note('seen', [{seen}])")
+    assert_green(project.run())
+    assert len({number for number, _ in notes(project, "seen")}) == 6
+    assert all(number < count for number, count in notes(project, "seen"))
+
+
+@pytest.mark.parametrize(
+    ("args", "ran"),
+    [
+        (["--disable-warnings", "tests/test_a.py"], ["test_a"]),
+        (["--runslow", "tests/test_a.py::test_a"], ["test_a"]),
+        (["-k", "test", "--", "tests/test_a.py"], ["test_a"]),
+        (["--data", "tests/test_a.py", "tests/test_a.py"], ["test_a"]),
+        (["--data", "tests/test_a.py"], ["lint", "test_a", "test_b"]),
+        (["--ignore", "tests/test_a.py"], ["lint", "test_b"]),
+    ],
+    ids=" ".join,
+)
+def test_a_path_after_an_option_narrows_the_run_unless_it_is_the_value(project, args, ran):
+    project.declare("""
+        l2 = Tier("l2")
+        all = Suite("all", parts=[Pytest(["tests"]), Command("true", name="lint")])
+    """)
+    options = 'parser.addoption("--runslow", action="store_true"); parser.addoption("--data")'
+    project.write("tests/conftest.py", f"def pytest_addoption(parser): {options}")
+    write_tests(project, "ab")
+    assert project.run("l2", *args).outcomes == dict.fromkeys(ran, "passed")
+
+
+def test_a_narrowed_run_imports_what_pytest_would_and_shows_plugins_the_rest(project):
+    conftest = """
+        def pytest_collection_modifyitems(config, items):
+            note("seen", [config.args, [item.name for item in items]])
+        def pytest_deselected(items): note("deselected", [item.name for item in items])
+    """
+    write(project, "conftest.py", conftest)
+    write(project, "tests/test_a.py", "def test_one(): pass\ndef test_two(): pass")
+    write(project, "tests/test_b.py", "raise RuntimeError")
+    assert_green(project.run("l2", "tests/test_a.py::test_one"))
+    assert notes(project, "seen") == [[["tests/test_a.py::test_one"], ["test_one"]]] * 2
+    assert notes(project, "deselected") == [["test_two"]] * 2
+
+
+def test_narrowing_adds_nothing_that_a_suite_ignores(project):
+    project.declare("""
+        l2 = Tier("l2")
+        fast = Suite("fast", paths=["tests"], args=["--ignore=tests/slow"])
+        slow = Suite("slow", paths=["tests/slow"])
+    """)
+    write(project, "tests/slow/deep/test_a.py", "def test_a(): pass")
+    run = project.run("l2", "tests/slow/deep/test_a.py")
+    assert_green(run)
+    assert [row["suite"] for row in run.rows] == ["slow"]
+
+
+def test_a_shard_deselects_what_the_others_run(project):
+    hook = "def pytest_sessionfinish(session): note('items', [item.name for item in session.items])"
+    write(project, "conftest.py", hook)
+    write_tests(project, "ab")
+    run = project.run("l2", "--shard-id=0", "--num-shards=2")
+    assert notes(project, "items") == [list(run.outcomes)] * 2
+
+
+@pytest.mark.parametrize(("system", "outcome"), [("nt", "crashed"), ("posix", "flaky")])
+def test_a_flaky_mark_s_condition_holds_for_crashes_too(project, system, outcome):
+    mark = f"@pytest.mark.flaky(reruns=1, condition='os.name == \"{system}\"')"
+    write(project, "tests/test_a.py", f"{mark}\ndef test_a(): attempt('a') > 1 or os._exit(1)")
+    assert project.run().outcomes == {"test_a": outcome}
+
+
+def test_plain_pytest_speaks_of_shards_only_when_it_has_some(project):
+    write_tests(project, "a")
+    assert "shard\n" not in project.python("-m", "pytest").stdout
+    assert "in this shard" in project.python("-m", "pytest", "--num-shards=2").stdout
+
+
+def test_recorded_properties_reach_junit_as_text_and_without_secrets(project):
+    project.env["API_TOKEN"] = "a-long-secret"
+    body = "record_property('speed', 4.5); record_property('<a>', os.environ['API_TOKEN'])"
+    write(project, "tests/test_a.py", f"def test_a(record_property): {body}")
+    [case] = junit_cases(project.run())
+    found = [(each.get("name"), each.get("value")) for each in case.iter("property")]
+    assert found == [("speed", "4.5"), ("<a>", "[hidden]")]
+
+
+@pytest.mark.parametrize(("shared", "advised"), [(False, True), (True, False)])
+def test_isolation_is_advised_for_a_dear_import_unless_all_files_need_it(project, shared, advised):
+    project.devices("1xH100:80GiB")
+    project.write("dear.py", "import time\ntime.sleep(0.4)")
+    write_tests(project, "abc", top="import dear" * shared)
+    write_tests(project, "d", top="import dear")
+    run = project.run()
+    # As if each test had had a worker of its own, in many shards.
+    rows = [row | {"worker": f"gw{n}"} for n in range(40) for row in run.rows[:1]]
+    (run.out / "result.json").write_text(
+        json.dumps(run.result | {"tests": rows[: 7 if shared else 40]})
+    )
+    kinds = [each["kind"] for each in facts(project, "advise", run.out)["advice"]]
+    assert kinds == ["isolate"] * advised
