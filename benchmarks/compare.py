@@ -142,6 +142,7 @@ def main():
     parser.add_argument(
         "--devices", default="cpu", help="declare these; each test gets one, and pytest sees all"
     )
+    parser.add_argument("--quick", action="store_true", help="plugins: only as two suites")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="work in this new folder")
     options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -151,7 +152,7 @@ def main():
         elif options.what == "plugins":
             if not (python := options.python):
                 pip(python := scratch_python(folder), "install", *compare_plugins.PLUGINS)
-            differences = compare_plugins.compare_all(python, folder)
+            differences = compare_plugins.compare_all(python, folder, quick=options.quick)
         elif Path(options.what).is_dir():
             options.python = options.python or sys.executable
             differences = compare_folder(options, folder)

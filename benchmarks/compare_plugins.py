@@ -187,13 +187,13 @@ def what_is_left(case, root):
         return Counter([repr(error)])
 
 
-def compare_case(python, root, case, env):
+def compare_case(python, root, case, layouts, env):
     write_project(root, case, None)
     options = [each for each in case.options if each != "--"]
     theirs = oracle.plain_pytest(python, root, [*(case.paths or ["tests"]), *options], env)
     expected = what_is_left(case, root)
     count = 0
-    for layout, (suites, more) in LAYOUTS.items():
+    for layout, (suites, more) in layouts.items():
         write_project(root, case, suites)
         args = [*more, *case.paths, *case.options]
         ours = oracle.nox_tiers(python, root, args, env, case.shards)
@@ -208,8 +208,9 @@ def compare_case(python, root, case, env):
     return count
 
 
-def compare_all(python, folder):
+def compare_all(python, folder, *, quick):
     root = folder / "project"
+    layouts = {"two suites": LAYOUTS["two suites"]} if quick else LAYOUTS
     env = os.environ | {"NOX_TIERS_DEVICES": "2xH100:80GiB", "CUDA_VISIBLE_DEVICES": "0,1"}
     with mock_test_engine(root / "uploads.jsonl") as collector:
-        return sum(compare_case(python, root, case, env | collector) for case in CASES)
+        return sum(compare_case(python, root, case, layouts, env | collector) for case in CASES)
