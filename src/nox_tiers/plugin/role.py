@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import traceback
-from collections.abc import Generator
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from os import fstat  # bound now, so that a test's mocks cannot reach it
 from types import SimpleNamespace
 from typing import TypeVar
@@ -27,6 +28,8 @@ from nox_tiers.processes.link import Link
 from nox_tiers.records.messages import Capturing, Collecting, Done, PytestRun
 
 T = TypeVar("T")
+
+_OBJECTS_BETWEEN_SEARCHES = 200_003
 
 
 class Role:
@@ -83,6 +86,7 @@ class Role:
     def install(self) -> None:
         warm_up.after_fork()
         self._until_collected.enter_context(preloaded_variables.watching_writes(self.send))
+        self._until_collected.enter_context(_collecting_garbage_rarely())
         handover.waiting += [self, self.narrowing, self.collection, self._closing_words]
 
     def run_pytest(self) -> None:
@@ -162,3 +166,13 @@ class Role:
             if "PYTEST_XDIST_TESTRUNUID" in os.environ:  # xdist would tell only its controller
                 os.write(self._log, traceback.format_exc(-3).encode(errors="replace"))
             raise
+
+
+@contextmanager
+def _collecting_garbage_rarely() -> Iterator[None]:
+    """Imports and collection make many objects that all stay, so each search is in vain."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_SEARCHES, *usual[1:])
+    yield
+    if gc.get_threshold()[0] == _OBJECTS_BETWEEN_SEARCHES:  # or the project has set its own
+        gc.set_threshold(*usual)

@@ -205,11 +205,14 @@ class Worker(Role):
         self._reporting.announce(item)
         if self._quiet_log:
             os.write(self._log, f"\n{task.identity} ".encode(errors="replace"))
-        if self._comparison.may_doubt(task):
-            self._reporting.hold()
+        self._reporting.hold(may_be_dropped=self._comparison.may_doubt(task))
         counted = item.session.testsfailed
         self._outcomes.begin()
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        try:
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        except BaseException:  # the session ends, and xdist has more to say
+            self._reporting.release(counts=True)
+            raise
         finished = self._comparison.judge(
             task,
             self._outcomes.finish()._replace(asked_for=tuple(self._asked)),

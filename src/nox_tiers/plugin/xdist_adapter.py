@@ -10,6 +10,8 @@ import os
 import sys
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
+from pickle import dumps, loads  # bound now, so that a test's mocks cannot reach them
+from time import monotonic, sleep
 from typing import Any
 
 import execnet
@@ -18,10 +20,12 @@ from execnet import gateway_base
 from xdist import plugin as xdist_plugin
 from xdist.workermanage import NodeManager
 
+from nox_tiers.processes.link import BULK_SECONDS, STREAM_SECONDS
 from nox_tiers.records.messages import MOST_TEXT
 from nox_tiers.records.wording import shorten
 
 _EXECMODEL = "main_thread_only"
+_BATCH = "nox-tiers batch"
 
 NodeEvent = tuple[str, dict[str, Any]]
 
@@ -47,6 +51,26 @@ class _Group(execnet.Group):
         return gateway
 
 
+class _Unbatching:
+    """A controller's plugin: xdist gets the events of a batch one by one."""
+
+    def pytest_configure_node(self, node: Any) -> None:
+        process, last, rested = node.process_from_remote, 0.0, 0.0
+
+        def process_each(event: Any) -> None:
+            nonlocal last, rested
+            batch = isinstance(event, tuple) and event[0] == _BATCH
+            for each in loads(event[1]["events"]) if batch else [event]:
+                process(each)
+            # A stream of short tests is read in bulk, as nox reads it.
+            if batch and (now := monotonic()) - last < STREAM_SECONDS and now > rested:
+                sleep(BULK_SECONDS)
+                rested = monotonic() + BULK_SECONDS
+            last = monotonic()
+
+        node.process_from_remote = process_each
+
+
 class Nodes:
     """The controller's workers, as xdist's hooks know them."""
 
@@ -60,6 +84,7 @@ class Nodes:
         self.lost = False  # one died, and took what its plugins had gathered with it
         if terminal := config.pluginmanager.get_plugin("terminalreporter"):
             terminal.showfspath = False  # as under xdist: else a line for each change of worker
+        config.pluginmanager.register(_Unbatching())
         config.hook.pytest_xdist_setupnodes(config=config, specs=self._manager.specs)
 
     def __len__(self) -> int:
@@ -132,6 +157,7 @@ class Reporting:
         self._interactor: Any = None
         self._positions: dict[pytest.Item, int] = {}
         self._held: list[NodeEvent] | None = None
+        self._may_be_dropped = False
 
     def pytest_plugin_registered(self, plugin: Any) -> None:
         if type(plugin).__name__ == "WorkerInteractor":
@@ -141,17 +167,23 @@ class Reporting:
     def _send_or_hold(self, name: str, **fields: Any) -> None:
         if self._held is None:
             self._send(name, **fields)
+        elif name == "logstart" and not self._held and not self._may_be_dropped:
+            self._send_batch([(name, fields)])  # at once, since plugins time a test from this
         else:
             self._held.append((name, fields))
 
-    def hold(self) -> None:
-        """Keep reports from the controller until it is known whether this attempt counts."""
-        self._held = []
+    def _send_batch(self, events: list[NodeEvent]) -> None:
+        """One pickle costs a fraction of what execnet spends on each event."""
+        self._send(_BATCH, events=dumps(events))
+
+    def hold(self, *, may_be_dropped: bool) -> None:
+        """Keep a test's reports from the controller until it is known whether they count."""
+        self._held, self._may_be_dropped = [], may_be_dropped
 
     def release(self, *, counts: bool) -> None:
-        held, self._held = self._held or [], None
-        for name, fields in held if counts else ():
-            self._send(name, **fields)
+        held, self._held = self._held, None
+        if held and counts:
+            self._send_batch(held)
 
     def announce(self, item: pytest.Item) -> None:
         """xdist names the running test by its place among the session's items."""

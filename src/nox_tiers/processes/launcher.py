@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from nox_tiers.processes import starting
-from nox_tiers.processes.link import Link, Packet, encode, link_pair
+from nox_tiers.processes.link import BULK_SECONDS, STREAM_SECONDS, Link, Packet, encode, link_pair
 from nox_tiers.processes.orders import Cold, End, Exited, Hold, Spawn
 from nox_tiers.processes.stacks import tidy
 
@@ -30,15 +30,31 @@ class _Port:
         self._deliver = deliver
         self._outbox: deque[tuple[memoryview, list[int]]] = deque()
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(descriptor, self.drain)
         self.open = True
+        self._read_at = 0.0
+        self._listen()
 
-    def drain(self) -> None:
+    def _listen(self) -> None:
+        if self.open:
+            self._loop.add_reader(self._link.socket.fileno(), self._readable)
+
+    def _readable(self) -> None:
+        before, self._read_at = self._read_at, self._loop.time()
+        streaming = self.drain() > 2 or self._read_at - before < STREAM_SECONDS
+        if streaming and self.open:
+            self._loop.remove_reader(self._link.socket.fileno())
+            self._loop.call_later(BULK_SECONDS, self._listen)
+
+    def drain(self) -> int:
+        """Returns how many messages there were."""
+        count = 0
         while self.open and (packet := self._link.receive(wait=False)):
             self._deliver(packet)
+            count += 1
         if self.open and self._link.closed:
             self.close()
             self._deliver(None)
+        return count
 
     def send(self, message: object, files: Sequence[int] = ()) -> None:
         """Takes over the files, and closes them once they are sent."""

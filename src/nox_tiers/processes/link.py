@@ -11,6 +11,10 @@ from pickle import dumps, loads  # bound now, so that a test's mocks cannot reac
 from socket import recv_fds, send_fds
 from typing import NamedTuple
 
+# Waking for each message of a very short test costs as much as the test. So where messages come
+# this close together, the reader lets them pile up for a moment.
+STREAM_SECONDS, BULK_SECONDS = 0.002, 0.02
+
 _HEADER = struct.Struct("!IB")
 _PROTOCOL = 4  # the two ends may be different Pythons
 _MOST_FILES = 64

@@ -168,8 +168,13 @@ class Dispatch:
     def check_progress(self) -> None:
         if not self.stopped:
             self._submit(self.doubts.take_if_due())
+        if not self.tally.open and all(worker.is_done for worker in self._workers):
+            self.all_outcomes_known()
         if not self._workers and (self.stopped or not self.tally.open):
             self._idle.set()
+
+    def all_outcomes_known(self) -> None:
+        """Its workers may still be exiting."""
 
     def task(self, test: Admitted, devices: Sequence[Device]) -> Task:
         made = self.tally.attempts[test.test.id]

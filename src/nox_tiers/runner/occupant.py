@@ -48,6 +48,7 @@ class Occupant:
         self.child: Child | None = None
         self.timed_out: str | None = None  # what limit it passed
         self.interrupted = False
+        self.is_done = False  # it can change no test's outcome any more
         self.starting_since: float | None = None  # by the event loop's clock
         self._turn: GapTurn | None = None
         self.queue_for_gap()

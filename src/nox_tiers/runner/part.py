@@ -48,7 +48,7 @@ class PartRun(Dispatch):
         self._at_work: dict[Child, str | None] = {}
         self._hung: list[tuple[Child, str, str]] = []
         self._watcher: asyncio.Task[None] | None = None
-        self._finishing = self._ran_tests = False
+        self._finishing = self._told_finish = self._ran_tests = False
 
     async def manifest(self) -> Manifest:
         """Collected once, for whoever asks first: the part itself, or one that it is a rival of."""
@@ -166,22 +166,21 @@ class PartRun(Dispatch):
             message = f"Timeout: it was being imported at {limit}.\n{child.last_output()}"
             self.tally.settle(file, "timed_out", message)
         self.tally.close(self.stopped or "the run ended first")
-        if self.controller and self._watcher and not self._watcher.done():
-            self._finishing = True
-            self.controller.send(self._last_word())
-            self.controller.post(Finish(0))  # its watcher now starts a deadline
+        self.all_outcomes_known()
+        if self._watcher and not self._watcher.done():
             await asyncio.shield(self._watcher)
         self._resources.close()
 
-    def _last_word(self) -> Finish:
-        tally = self.tally
+    def all_outcomes_known(self) -> None:
+        """The controller's plugins can write their reports."""
+        if not self.controller or self.controller.exited or self._told_finish:
+            return
+        tally, self._finishing, self._told_finish = self.tally, True, True
         left_out = (each for each in self.briefing.deselected() if each.id not in tally.unreported)
-        return Finish(
-            tally.failures,
-            tuple(tally.unreported.values()),
-            frozenset(test.identity for test in left_out),
-            tally.complete,
-        )
+        deselected = frozenset(test.identity for test in left_out)
+        unreported = tuple(tally.unreported.values())
+        self.controller.send(Finish(tally.failures, unreported, deselected, tally.complete))
+        self.controller.post(Finish(0))  # its watcher now starts a deadline
 
     def end(self, reason: str, order: End, *, timed_out: str | None = None) -> None:
         super().end(reason, order, timed_out=timed_out)

@@ -95,10 +95,12 @@ class PytestWorker(Occupant):
             case m.Refused(message):
                 self.part.refuse(message)
             case m.TornDown(error, last):
-                if last:
-                    self._enter("finishing")
                 if error:
                     self.tally.blame(self._trail.last and self._trail.last.test.id, "error", error)
+                if last:
+                    self._enter("finishing")
+                    self.is_done = True
+                    self.part.check_progress()
             case m.Summary() as summary if self._trail.last:
                 self.part.show_summary(self.log, summary)
             case m.Done(status, tests):
