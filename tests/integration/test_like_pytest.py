@@ -206,16 +206,31 @@ def test_a_narrowed_run_imports_what_pytest_would_and_shows_plugins_the_rest(pro
     assert notes(project, "deselected") == [["test_two"]] * 2
 
 
-def test_narrowing_adds_nothing_that_a_suite_ignores(project):
+def test_narrowing_adds_nothing_that_a_suite_ignores_and_could_not_even_import(project):
     project.declare("""
         l2 = Tier("l2")
         fast = Suite("fast", paths=["tests"], args=["--ignore=tests/slow"])
-        slow = Suite("slow", paths=["tests/slow"])
+        other = Suite("other", cwd="other")
+        slow = Suite("slow", paths=["tests/slow"], env={"SLOW": "1"})
     """)
+    write(project, "other/test_other.py", "def test_other(): pass")
+    write(project, "tests/slow/conftest.py", "os.environ['SLOW']")
     write(project, "tests/slow/deep/test_a.py", "def test_a(): pass")
     run = project.run("l2", "tests/slow/deep/test_a.py")
     assert_green(run)
     assert [row["suite"] for row in run.rows] == ["slow"]
+
+
+def test_a_named_path_s_conftest_is_loaded_first_and_reported_if_it_is_broken(project):
+    write(
+        project, "tests/deep/conftest.py", "def pytest_addoption(parser): parser.addoption('--n')"
+    )
+    write(project, "tests/deep/test_a.py", "def test_a(request): assert request.config.option.n")
+    assert_green(project.run("l2", "tests/deep/test_a.py", "--n=1"))
+    write(project, "tests/deep/conftest.py", "import absent_module")
+    run = project.run("l2", "tests/deep/test_a.py")
+    assert run.outcomes == {"tests/deep": "error"}
+    assert "absent_module" in run.stdout
 
 
 def test_a_shard_deselects_what_the_others_run(project):

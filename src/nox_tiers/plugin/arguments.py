@@ -30,7 +30,7 @@ def arguments_for(run: PytestRun) -> list[str]:
 def paths_of(run: PytestRun) -> list[str]:
     """The part's paths, narrowed as the user asked."""
     declared = expanded(run.root, run.paths)
-    return common_to(declared or ["."], narrowing_of(run)) or declared
+    return common_to(declared or [from_noxfile(run.root, ".")], narrowing_of(run)) or declared
 
 
 def narrowing_of(run: PytestRun) -> list[str]:

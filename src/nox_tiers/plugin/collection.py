@@ -32,7 +32,6 @@ class Collection:
         self._folders: dict[pytest.Collector, pytest.CollectReport] = {}
         self._on_the_way: set[Path] = set()  # folders that are walked only to reach others
         self._collectors: dict[str, pytest.Collector] = {}  # by pytest's id
-        self._session: pytest.Session | None = None
         self.items: list[pytest.Item] = []  # deselected ones too
         self.passed_over: dict[str, None] = {}
         self.problems: dict[str, pytest.CollectReport] = {}
@@ -58,7 +57,7 @@ class Collection:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> pytest.CollectReport | None:
-        self._session = session = collector.session
+        session = collector.session
         # A folder that is collected twice loses its conftest's fixtures in some pytest releases.
         if collector in self._folders:
             return self._folders[collector]
@@ -79,9 +78,7 @@ class Collection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         """On its way to a named path, pytest would make a node of each of its neighbours."""
-        if self._session and collection_path.parent in self._on_the_way:
-            return not self._session.isinitpath(collection_path, with_parents=True) or None
-        return None
+        return collection_path.parent in self._on_the_way or None
 
     @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_make_collect_report")
     def pytest_watch_imports(
