@@ -45,6 +45,8 @@ ANY_DEVICES = {
     "a group": "s$n = []\n$mark\n@pytest.mark.xdist_group('g$n')\nclass Test$n:\n"
     "  def test_a(self): s$n.append($ok)\n  def test_b(self): assert all(s$n)",
     "slow": "$mark\n@pytest.mark.slow\ndef test_$n(): assert $ok",
+    "the command line": "$mark\ndef test_$n(pytestconfig):\n"
+    "  assert $ok and pytestconfig.option.runslow == ('--runslow' in __import__('sys').argv)",
     "a warning": "$mark\n@pytest.mark.filterwarnings('default' if $ok else 'error')\n"
     "def test_$n(): __import__('warnings').warn('old')",
     "own process group": "$mark\ndef test_$n(): os.setpgrp(); assert $ok",
@@ -80,6 +82,11 @@ COUNTING_DEVICES = {
     "def test_$n(x): assert $ok or x['ranks'][0] < $least",
     "ids": "@pytest.mark.parametrize('x', range(cards() + 1))\n"
     "def test_$n(x): assert $ok or x < $least",
+    "positional ids": "class Size$n(int): pass\n"
+    "@pytest.mark.parametrize('x', [[Size$n(n)] for n in (2, 1, 0) if n <= cards()])\n"
+    "def test_$n(x): assert $ok or x[0] < $least",
+    "xfail for one error": "@pytest.mark.xfail(raises=KeyError)\n"
+    "def test_$n(): raise (KeyError if $ok or cards() < $least else OSError)()",
     "defined with devices": "if cards() >= $least:\n  def test_$n(): assert $ok",
     "deselected by a hook": "@pytest.mark.needs($least)\ndef test_$n(): assert $ok",
     "a group that counts": "s$n = []\n@pytest.mark.xdist_group('g$n')\nclass Test$n:\n"

@@ -13,7 +13,7 @@ NOXFILE = "import nox_tiers\n\nnox_tiers.register()\n"
 
 RECORDER = """
 import json, os
-rows = []
+rows, files = [], set()
 
 def pytest_configure(config):
     global root
@@ -25,7 +25,8 @@ def row(nodeid, outcome):
     rows.append([file + separator + names, outcome])
 
 def pytest_collectreport(report):
-    if not report.passed:
+    if not report.passed and report.nodeid not in files:  # doctest collects a file again
+        files.add(report.nodeid)
         row(report.nodeid, "error" if report.failed else "skipped")
 
 def pytest_runtest_logstart(nodeid):

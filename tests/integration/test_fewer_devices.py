@@ -79,7 +79,70 @@ def test_a_marked_test_that_differs_is_an_error_and_one_that_skips_itself_a_skip
         "skipped",
         "xfailed",
     )
-    assert set(workers(project)) == {1}
+    assert run.row("test_body_skip")["devices"] in (["0"], ["1"])
+
+
+def test_parameters_that_differ_in_every_process_or_are_mocks_are_no_error(project):
+    tests = """
+from unittest.mock import MagicMock
+pytestmark = pytest.mark.devices(1)
+@pytest.mark.parametrize("x", [{"pid": os.getpid()}])
+def test_pid(x): pass
+@pytest.mark.parametrize("x", [MagicMock(spec=dict), 10**5000], ids="ab")
+def test_odd(x): assert cards == 1
+"""
+    write(project, "tests/test_a.py", TOP + tests)
+    assert list(project.run().outcomes.values()) == ["passed"] * 3
+
+
+def test_excuses_that_are_easy_to_miss(project):
+    tests = """
+class Size:
+    def __init__(self, ranks): self.ranks = ranks
+@pytest.mark.parametrize("size", [Size(n) for n in (2, 1) if n <= cards])
+def test_positional(size): assert size.ranks < 2
+@pytest.mark.parametrize("size", [__import__("types").SimpleNamespace(ranks=cards)])
+def test_namespace(size): assert size.ranks < 2
+@pytest.mark.xfail(raises=KeyError)
+def test_other_error(): raise (KeyError if cards < 2 else OSError)()
+@pytest.fixture
+def checked():
+    yield
+    cards > 1 or pytest.skip("few"); assert False
+def test_teardown(checked): pass
+"""
+    write(project, "tests/test_a.py", TOP + tests)
+    outcomes = list(project.run().outcomes.values())
+    assert outcomes == ["failed", "passed", "failed", "failed", "error"]
+
+
+def test_a_hook_that_ends_workers_with_fewer_devices_is_blamed_on_no_file(project):
+    hook = """
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems():
+    assert cards == 2
+    yield
+"""
+    write(project, "conftest.py", TOP + hook)
+    write(project, "tests/test_a.py", "def test_a(): pass")
+    assert_green(project.run())
+    assert workers(project) == [1, 1, 2]
+
+
+def test_a_group_is_run_again_once_although_its_first_worker_is_slow_to_let_go(project):
+    tests = """
+pytestmark = pytest.mark.xdist_group("state")
+@pytest.fixture(scope="module", autouse=True)
+def server():
+    yield
+    if cards == 1: note("tearing down"); wait_for("gone")
+def test_a(): cards > 1 or pytest.skip("few")
+def test_b(): assert attempt("b") > 1
+"""
+    write(project, "tests/test_a.py", TOP + tests)
+    other = "def test_c(): wait_for('tearing down'); __import__('atexit').register(note, 'gone')"
+    write(project, "tests/test_c.py", other)
+    assert project.run().outcomes == {"test_a": "passed", "test_b": "failed", "test_c": "passed"}
 
 
 def test_what_collection_foresaw_costs_no_further_worker(project):

@@ -157,6 +157,19 @@ def test_pytest_finds_its_root_from_the_suite_s_cwd_and_ids_start_at_the_noxfile
     assert "1 of 2 tests" in plan, plan
 
 
+def test_a_worker_has_pytest_s_command_line_and_a_report_may_hold_any_object(project):
+    conftest = """
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport(item):
+            report = yield
+            report.item = item
+            return report
+    """
+    write(project, "conftest.py", conftest)
+    write_tests(project, "a", "assert sys.argv[0] == 'pytest' and '--tb=line' in sys.argv")
+    assert_green(project.run("l2", "--tb=line"))
+
+
 def test_the_worker_count_covers_every_worker_s_number(project):
     project.devices("1xH100:80GiB")
     project.declare('l2 = Tier("l2")\nall = Suite("all", isolate="file")')
@@ -231,6 +244,34 @@ def test_a_named_path_s_conftest_is_loaded_first_and_reported_if_it_is_broken(pr
     run = project.run("l2", "tests/deep/test_a.py")
     assert run.outcomes == {"tests/deep": "error"}
     assert "absent_module" in run.stdout
+
+
+def test_a_narrowed_run_keeps_the_settings_and_options_of_the_whole(project):
+    project.declare('l2 = Tier("l2")\nall = Suite("all", paths=["a", "b"], args=["--big"])')
+    project.write("pytest.ini", "[pytest]\nfilterwarnings = error")
+    project.write(
+        "a/conftest.py", "def pytest_addoption(parser): parser.addoption('--big', nargs='?')"
+    )
+    project.write("b/pytest.ini", "[pytest]")
+    project.write("b/test_b.py", "import warnings\ndef test_b(): warnings.warn('old')")
+    assert project.run("l2", "b/test_b.py").outcomes == {"test_b": "failed"}
+
+
+def test_last_failed_finds_tests_that_pyargs_and_addopts_name(project):
+    project.write("pytest.ini", "[pytest]\npythonpath = src\naddopts = tests --pyargs engine")
+    project.write("src/engine/__init__.py", "")
+    for path, name in (("src/engine", "inside"), ("tests", "outside")):
+        project.write(f"{path}/test_{name}.py", f"def test_{name}(): 1 / 0\ndef test_ok(): pass")
+    project.run()
+    assert project.run("l2", "--lf").outcomes == {"test_inside": "failed", "test_outside": "failed"}
+
+
+def test_exitfirst_does_not_wait_for_a_worker_that_is_still_importing(project):
+    project.devices("3xH100:80GiB")
+    slow = "if os.environ['CUDA_VISIBLE_DEVICES'].count(',') == 1: note('slow'); time.sleep(600)"
+    write_tests(project, "a", "wait_for('slow'); 1 / 0", "pytestmark = pytest.mark.devices(1)")
+    write_tests(project, "b", top=f"pytestmark = pytest.mark.devices(2)\n{slow}")
+    assert project.run("l2", "-x").outcomes == {"test_a": "failed", "test_b": "not_run"}
 
 
 def test_a_shard_deselects_what_the_others_run(project):

@@ -91,6 +91,17 @@ def test_a_module_that_reads_what_a_conftest_sets_is_not_preloaded(project, read
     assert len((project.root / "imports.txt").read_text().split()) == 2  # in each template
 
 
+@pytest.mark.parametrize(("also", "outcome"), [("", "error"), ("ignore:::engine", "passed")])
+def test_a_preloaded_module_s_warning_meets_the_project_s_filters(project, also, outcome):
+    project.write("pytest.ini", f"[pytest]\nfilterwarnings =\n  error\n  {also}")
+    project.write("engine.py", "import warnings\nwarnings.warn('old', DeprecationWarning)")
+    project.write("tests/test_a.py", "import engine\ndef test_a(): pass")
+    project.declare('l2 = Tier("l2")\nenv = Environment("default", system=True, preload="engine")')
+    run = project.run()
+    assert list(run.outcomes.values()) == [outcome]
+    assert ("workers start cold" in run.stdout) == (outcome == "error")
+
+
 def test_other_variables_and_one_bad_module_cost_no_other_module_its_preload(project):
     scan = "[name for name in os.environ if name.startswith('HEAVY_')]"
     project.write("heavy.py", f"{RECORD_IMPORT}    {scan}")

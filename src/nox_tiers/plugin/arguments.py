@@ -9,14 +9,14 @@ from pathlib import Path
 
 from nox_tiers.plugin import handover
 from nox_tiers.records.messages import PytestRun
-from nox_tiers.records.paths import common_to, file_of, is_glob
+from nox_tiers.records.paths import file_of, is_glob
 
 _NEEDED_PLUGINS = ("nox_tiers", "xdist", "rerunfailures")
 
 
 def arguments_for(run: PytestRun) -> list[str]:
-    """What a user would type in the suite's `cwd`, so that pytest finds the same settings."""
-    args = [*as_typed(run.root, paths_of(run)), "-p", handover.__name__]
+    """As typed in the suite's `cwd`. Not yet narrowed, or pytest might find other settings."""
+    args = [*as_typed(run.root, expanded(run.root, run.paths)), "-p", handover.__name__]
     if os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD"):
         args += [f"-p{name}" for name in _NEEDED_PLUGINS]
     for option, expressions in (("-m", run.marks), ("-k", run.keywords)):
@@ -25,12 +25,6 @@ def arguments_for(run: PytestRun) -> list[str]:
         elif expressions:
             args += [option, expressions[0]]
     return [*args, *run.args]
-
-
-def paths_of(run: PytestRun) -> list[str]:
-    """The part's paths, narrowed as the user asked."""
-    declared = expanded(run.root, run.paths)
-    return common_to(declared or [from_noxfile(run.root, ".")], narrowing_of(run)) or declared
 
 
 def narrowing_of(run: PytestRun) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import pytest
 
+from nox_tiers.plugin.collection import Collection
 from nox_tiers.plugin.report_text import text_of
 from nox_tiers.plugin.traits import TraitReader, skip_as
 from nox_tiers.records.manifest import Traits
@@ -13,15 +14,22 @@ from nox_tiers.records.messages import Expected, Finished, Task, Work
 from nox_tiers.records.paths import covers
 
 _MARK_IT = "Mark the test with the devices that it needs, as in @pytest.mark.devices(2)."
+_OTHER_PARAMETERS = "its parameters change with the devices that it was given."
 
 
-def differences(work: Work, items: Mapping[str, pytest.Item]) -> dict[str, str]:
+def differences(
+    work: Work, items: Mapping[str, pytest.Item], collection: Collection
+) -> dict[str, str]:
     """By identity, how each of these differs from what the controller collected."""
-    traits_of = TraitReader()
+    traits_of = TraitReader(collection.items)
     found = {}
     for identity, expected in work.expected.items():
         if (item := items.get(identity)) and (how := _difference(expected, traits_of(item))):
             found[identity] = how
+    # If they differ even with all devices, they differ in every process, as a free port does.
+    for identity, parameters in () if work.fewer_devices else work.suspects.items():
+        if (item := items.get(identity)) and traits_of(item).parameters == parameters:
+            found[identity] = _OTHER_PARAMETERS
     return found
 
 
@@ -35,7 +43,7 @@ def _difference(expected: Expected, found: Traits) -> str | None:
     if found.xfail != theirs.xfail and (found.xfail or not expected.marked):
         return "its xfail condition changes with the devices that it was given."
     if found.parameters != theirs.parameters:
-        return "its parameters change with the devices that it was given."
+        return _OTHER_PARAMETERS
     return None
 
 
@@ -46,10 +54,10 @@ class Comparison:
         self,
         work: Work,
         items: Mapping[str, pytest.Item],
-        problems: Mapping[str, pytest.CollectReport],
+        collection: Collection,
     ) -> None:
-        self._work, self._items, self._problems = work, items, problems
-        self._differences = differences(work, items)
+        self._work, self._items, self._problems = work, items, collection.problems
+        self._differences = differences(work, items, collection)
         self._bonds_in_doubt: set[str | None] = set()
         for identity, (traits, marked) in work.expected.items():
             if not marked and identity in items:
@@ -67,16 +75,16 @@ class Comparison:
             return False
         return self._work.early or not expected.marked
 
-    def judge(self, task: Task, finished: Finished, *, skipped_a_subtest: bool) -> Finished:
+    def judge(self, task: Task, finished: Finished, *, skipped_in_part: bool) -> Finished:
         """An excuse that collection did not foresee may be this worker's doing."""
         if not self.may_doubt(task):
             return finished
-        # Under a strict xfail, a pass with all devices would be a failure.
+        # Under a strict xfail, what it does with all devices may be a failure.
         foreseen = self._work.expected[task.identity].traits.xfail == "lenient"
         excused = (
             finished.outcome == "skipped"
             or (finished.outcome == "xfailed" and not foreseen)
-            or (finished.outcome == "passed" and skipped_a_subtest)
+            or (finished.outcome == "passed" and skipped_in_part)
         )
         return self._doubt(task, finished) if excused else finished
 
@@ -85,13 +93,15 @@ class Comparison:
         finished = Finished("error", self._why_not(task), ran=False)
         if self.may_doubt(task) or (task.bond and task.bond in self._bonds_in_doubt):
             return self._doubt(task, finished)
+        if self._work.fewer_devices and self._differences.get(task.identity) == _OTHER_PARAMETERS:
+            return self._doubt(task, finished)._replace(in_doubt="parameters")
         if expected and expected.traits.skip is not None:
             return Finished("skipped", expected.traits.skip, ran=False)
         return finished
 
     def _doubt(self, task: Task, finished: Finished) -> Finished:
         self._bonds_in_doubt.add(task.bond)
-        return finished._replace(in_doubt=True)
+        return finished._replace(in_doubt="outcome")
 
     def _why_not(self, task: Task) -> str:
         if task.identity in self._differences:

@@ -20,6 +20,7 @@ from nox_tiers.plugin.outputs import Outputs, wants_benchmarks
 from nox_tiers.plugin.probing import probe
 from nox_tiers.plugin.report_text import output_of, text_of
 from nox_tiers.plugin.role import Role
+from nox_tiers.plugin.traits import TraitReader
 from nox_tiers.plugin.unreported import report_outcome
 from nox_tiers.processes.link import Link, Packet
 from nox_tiers.records.manifest import MOST_TESTS, Manifest, Verdict
@@ -122,7 +123,7 @@ class Controller(Role):
         files = [file for file in self.collection.passed_over if file not in order.crashed]
         benchmarks = ("benchmark" in getattr(item, "fixturenames", ()) for item in items.values())
         return Manifest(
-            tests=describe(items, self.ids, self.run.shards),
+            tests=describe(items, self.ids, self.run.shards, TraitReader(self.collection.items)),
             verdicts=tuple(self._verdicts()),
             files=tuple(files) if listing else (),
             env={

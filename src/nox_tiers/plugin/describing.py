@@ -19,11 +19,12 @@ _DEPENDENCY_MARKS = frozenset({"dependency", "depends"})
 _NO_RERUNS = Reruns()
 
 
-def describe(items: Mapping[str, pytest.Item], ids: Ids, shards: int) -> tuple[Test, ...]:
+def describe(
+    items: Mapping[str, pytest.Item], ids: Ids, shards: int, traits_of: TraitReader
+) -> tuple[Test, ...]:
     """`items` are by identity."""
     files = {identity: ids.file_of(item) for identity, item in items.items()}
     bonds = _bonds(items, files)
-    traits_of = TraitReader()
     tests = []
     for identity, (test_id, item) in zip(items, ids.numbered(items.values()), strict=True):
         bond = bonds.get(identity)

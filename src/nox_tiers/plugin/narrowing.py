@@ -1,9 +1,9 @@
-"""A plugin that collects a narrowed run as pytest would, but for two things.
+"""A plugin that narrows a part to the paths and ids of the command line, or of --lf.
 
-pytest never ignores a path that is named, and to narrow a run must not add to it. And pytest gives
-up when it cannot find a named id, which a worker with fewer devices may well lack. So hooks see the
-narrowed arguments, while pytest walks the whole part and ignores the files that are not wanted.
-Other tests in the wanted files are deselected before any hook sees them.
+Hooks see the narrowed arguments, but pytest is not given them. It would never ignore a named path,
+and to narrow a run must not add to it. It would give up on an id that it cannot find, which a
+worker with fewer devices may well lack. So it walks the whole part, and ignores the files that are
+not wanted. Other tests in the wanted files are deselected before any hook sees them.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Container, Generator
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from _pytest.config import ConftestImportFailure
+from _pytest.main import search_pypath
 
 from nox_tiers.plugin import arguments
 from nox_tiers.plugin.ids import Ids
@@ -28,7 +29,8 @@ class Narrowing:
         self._paths: list[str] | None = None  # None: pytest's arguments say it all
         self._scope = Scope(())
         self._on_the_way: set[Path] = set()
-        self._args: list[str] = []
+        self._args: list[str] = []  # for hooks to see
+        self._starts: list[str] = []  # for pytest to walk
 
     def selects(self, collector_id: str) -> bool:
         """Whether pytest would have come to this folder, file or class."""
@@ -36,51 +38,55 @@ class Narrowing:
         return self._scope.has_test(collector_id) or any(inside)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_load_initial_conftests(self) -> Generator[None]:
-        """A named path's conftest may be one that this part ignores, since it cannot import it."""
-        try:
-            return (yield)
-        except (ConftestImportFailure, pytest.skip.Exception) as error:
-            conftest = getattr(error, "path", None)  # a skip does not say
-            whole_part = [self._place(path) for path in self._run.paths] or [Path.cwd()]
-            needed = conftest and any(each.is_relative_to(conftest.parent) for each in whole_part)
-            if needed or not self._run.narrowing:
-                raise
-            # If the part does need it, the walk will come to it, and report it.
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        """A named path's conftests are loaded at the start too, since they may add options."""
+        result = yield
+        run, options = self._run, early_config.known_args_namespace
+        given = options.file_or_dir
+        named = common_to(
+            arguments.expanded(run.root, run.paths) or ["."], arguments.narrowing_of(run)
+        )
+        if named:
+            options.file_or_dir = arguments.as_typed(run.root, list(map(file_of, named)))
+            # The part may ignore one because it cannot import it. If not, the walk reports it.
+            with suppress(Exception, SystemExit, pytest.skip.Exception):
+                early_config.pytest_load_initial_conftests(early_config)
+            options.file_or_dir = given
+        return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
-        run, config = self._run, session.config
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        run = self._run
         if run.narrowing or any("::" in path for path in run.paths):
-            paths = whole_part = self._paths_of_part(config)
-            if run.narrowing:
-                paths = common_to(whole_part, arguments.narrowing_of(run))
-            self._paths = paths
+            whole_part = {self._path_of(config, each): each for each in config.args}
+            paths = list(whole_part)
+            self._paths = common_to(paths, arguments.narrowing_of(run)) if run.narrowing else paths
             # pytest cannot tell equal ids apart either, so `id#2` selects them all.
-            self._scope = Scope([*paths, *(re.sub(r"#\d+$", "", path) for path in paths)])
-            places = set(map(self._place, paths))
+            unnumbered = (re.sub(r"#\d+$", "", path) for path in self._paths)
+            self._scope = Scope([*self._paths, *unnumbered])
+            places = set(map(self._place, self._paths))
             self._on_the_way = {parent for place in places for parent in place.parents}
-            self._args = config.option.file_or_dir = arguments.as_typed(run.root, paths)
-            starts = [
-                file_of(path) for path in whole_part if self._leads_to_tests(self._place(path))
-            ]
-            config.args = arguments.as_typed(run.root, starts)
+            wanted = (
+                arg for path, arg in whole_part.items() if self._leads_to_tests(self._place(path))
+            )
+            self._starts = list(dict.fromkeys(map(file_of, wanted)))
+            self._args = arguments.as_typed(run.root, self._paths)
+            config.args = config.option.file_or_dir = self._args
         return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        if self._paths is not None:
+            session.config.args = self._starts
+        return (yield)
+
+    def _path_of(self, config: pytest.Config, arg: str) -> str:
+        module = search_pypath(file_of(arg)) if config.option.pyargs else None
+        typed = module + arg.removeprefix(file_of(arg)) if module else arg
+        return arguments.from_noxfile(self._run.root, typed)
 
     def _place(self, path: str) -> Path:
         return Path(os.path.normpath(self._run.root / file_of(path)))
-
-    def _paths_of_part(self, config: pytest.Config) -> list[str]:
-        """What pytest would collect if the run were not narrowed."""
-        run = self._run
-        ours = set(arguments.as_typed(run.root, arguments.paths_of(run))).difference(run.args)
-        typed = [each for each in config.option.file_or_dir if each not in ours]
-        if not typed and not run.paths and config.rootpath == Path.cwd():
-            typed = [each for each in config.getini("testpaths") if not config.option.pyargs]
-        others = arguments.expanded(run.root, (arguments.from_noxfile(run.root, t) for t in typed))
-        found = [path for path in others if self._place(path).exists()]
-        declared = arguments.expanded(run.root, run.paths)
-        return [*declared, *found] or [arguments.from_noxfile(run.root, ".")]
 
     def _leads_to_tests(self, place: Path) -> bool:
         name = os.path.relpath(place, self._run.root)
@@ -109,7 +115,7 @@ class Narrowing:
             return by_our_id or not self._scope.has_test(name)
 
         if self._paths is not None or prefixes:
-            _deselect(config, items, set(filter(is_unwanted, items)))
+            _deselect(config, items, {item for item in items if is_unwanted(item)})
         return (yield)
 
 

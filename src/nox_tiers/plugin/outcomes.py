@@ -112,8 +112,9 @@ class Outcomes:
     def failed_reports(self) -> int:
         return sum(report.failed for report in self._reports)
 
-    def skipped_a_subtest(self) -> bool:
-        return any(report.skipped and _is_subtest(report) for report in self._reports)
+    def skipped_in_part(self) -> bool:
+        """As a subtest, or a teardown, may have in a test that passed."""
+        return any(report.skipped for report in self._reports)
 
     def _outcome(self) -> tuple[Outcome, str]:
         if failures := [report for report in self._reports if report.failed]:

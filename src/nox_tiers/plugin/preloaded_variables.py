@@ -88,7 +88,9 @@ def watching_writes(on_stale: Callable[[StalePreload], None]) -> Iterator[None]:
         scanners = (module for prefix, module in _scanners.items() if name.startswith(prefix))
         scanner = None if name.startswith(_OF_PYTEST) else next(scanners, None)
         if (module := _readers.get(name, scanner)) and value != os.environ.get(name):
-            on_stale(StalePreload(module, name))
+            on_stale(
+                StalePreload(module, f"reads {name}, which the project sets; move that to env=")
+            )
 
     class Watched(_Environ):  # type: ignore[valid-type,misc]
         def __setitem__(self, name: str, value: str) -> None:

@@ -85,18 +85,17 @@ class Role:
 
     def install(self) -> None:
         warm_up.after_fork()
+        sys.argv = ["pytest", *arguments_for(self.run)]
         self._until_collected.enter_context(preloaded_variables.watching_writes(self.send))
         self._until_collected.enter_context(_collecting_garbage_rarely())
         handover.waiting += [self, self.narrowing, self.collection, self._closing_words]
 
     def run_pytest(self) -> None:
         self.install()
-        args = arguments_for(self.run)
-        sys.argv = ["pytest", *args]
         with self._until_done as clean_up:
             # Older pytest releases delete old temporary folders at exit, which gets little time.
             _pytest.pathlib.atexit = SimpleNamespace(register=clean_up.callback)  # type: ignore[attr-defined]
-            self._status = int(pytest.main(args))
+            self._status = int(pytest.main(sys.argv[1:]))
 
     def done(self, *, has_controller: bool = False) -> int:
         """All that is left is the interpreter's exit, so any other status than 0 is its fault."""
@@ -127,10 +126,16 @@ class Role:
         if self.run.joint_coverage:
             leave_reports_to_the_run(session.config)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection_modifyitems")
-    def pytest_end_of_imports(self) -> Generator[None]:
-        self.send(Collecting(None, self.log_size()))
-        return (yield)
+    @pytest.hookimpl(specname="pytest_collectstart")
+    def pytest_check_preload(self, collector: pytest.Collector) -> None:
+        """By now the project's warning filters are in force."""
+        if collector is collector.session and (stale := warm_up.forbidden_warning()):
+            self.send(stale)
+
+    @pytest.hookimpl(specname="pytest_collectreport")
+    def pytest_end_of_import(self, report: pytest.CollectReport) -> None:
+        if "::" not in report.nodeid:  # so that no file is blamed for what a later hook does
+            self.send(Collecting(None, self.log_size()))
 
     def end_collection(self) -> None:
         self._until_collected.close()

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import enum
+import re
 import zlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
+from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Literal, TypeVar
 
 import pytest
@@ -21,13 +27,22 @@ _DEEPEST = 6
 
 
 class TraitReader:
-    def __init__(self) -> None:
+    def __init__(self, collected: Iterable[pytest.Item]) -> None:
+        ids = [item.nodeid for item in collected]
+        self._with_id = Counter(ids)
+        self._of_function = Counter(each.partition("[")[0] for each in ids)
         # One large value is often shared by many tests. It is kept, so that its id stays its own.
         self._digests: dict[int, tuple[object, int]] = {}
 
     def __call__(self, item: pytest.Item) -> Traits:
-        parameters = getattr(getattr(item, "callspec", None), "params", None)
-        digest = self._digest(tuple(parameters.values()), 0) if parameters else 0
+        case = getattr(item, "callspec", None)
+        values = list(case.params.values()) if case else []
+        # An id that only gives a place in a list means another test where the list is shorter.
+        if case and any(_is_positional(k, v, case.id) for k, v in case.params.items()):
+            values.append(self._of_function[item.nodeid.partition("[")[0]])
+        if self._with_id[item.nodeid] > 1:
+            values.append(self._with_id[item.nodeid])
+        digest = self._digest(values, 0) if values else 0
         skip, late = _skip(item)
         return Traits(skip, _xfail(item), digest, late)
 
@@ -37,23 +52,41 @@ class TraitReader:
             text = hex(value) if type(value) is int else ascii(value)  # str() refuses a long int
             return zlib.crc32(text.encode())
         if id(value) not in self._digests:
-            members = self._members(value) if depth < _DEEPEST else []
+            members = []
+            with suppress(Exception):  # a mock or a proxy that only claims to be a container
+                members = self.members(value) if depth < _DEEPEST else []
             digests = [self._digest(each, depth + 1) for each in members]
-            digests = sorted(digests) if isinstance(value, set | frozenset) else digests
+            digests = sorted(digests) if type(value) in (set, frozenset) else digests
             self._digests[id(value)] = value, zlib.crc32(ascii((type(value), digests)).encode())
         return self._digests[id(value)][1]
 
     @staticmethod
-    def _members(value: object) -> list[object]:
+    def members(value: object) -> list[object]:
         if isinstance(value, dict):
             return [*dict.keys(value), *dict.values(value)]
         if isinstance(value, list | tuple | set | frozenset):
             return list(value)
+        if isinstance(value, SimpleNamespace | argparse.Namespace):
+            return [vars(value)]
+        if isinstance(value, PurePath):
+            return [str(value)]
         if isinstance(value, enum.Enum):
             return [value.name]
         if dataclasses.is_dataclass(value):
             return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
         return []
+
+
+def _is_positional(name: str, value: object, case_id: str) -> bool:
+    return not _is_plain(value) and bool(re.search(rf"\b{re.escape(name)}\d+\b", case_id))
+
+
+def _is_plain(value: object) -> bool:
+    """Its digest then tells it from its neighbours."""
+    if type(value) in (list, tuple, set, frozenset, dict):
+        members = TraitReader.members(value)
+        return all(type(each) in _SCALARS for each in members)
+    return type(value) in _SCALARS
 
 
 def _skip(item: pytest.Item) -> tuple[str | None, bool]:
@@ -80,7 +113,7 @@ def _xfail(item: pytest.Item) -> Literal["lenient", "strict"] | None:
         return "strict"
     if not (found := _evaluated(evaluate_xfail_marks, item)) or item.config.option.runxfail:
         return None
-    return "strict" if found.strict and found.run else "lenient"
+    return "strict" if (found.strict or found.raises) and found.run else "lenient"
 
 
 def _unittest_owners(item: pytest.Item) -> tuple[object, ...]:

@@ -6,9 +6,11 @@ import importlib
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
+from types import ModuleType
 
 import psutil
 from _pytest.assertion.rewrite import AssertionRewritingHook
@@ -18,6 +20,7 @@ from nox_tiers.devices.masks import MASK_VARIABLES
 from nox_tiers.plugin import preloaded_variables
 from nox_tiers.plugin.footprint import has_device_open
 from nox_tiers.processes.orders import Cold
+from nox_tiers.records.messages import StalePreload
 
 # Plugins that neither start anything on import nor need their assertions rewritten.
 _SAFE_PLUGINS = {"xdist", "pytest_rerunfailures", "pytest_shard", "huggingface_hub", "anyio"}
@@ -25,6 +28,8 @@ _SAFE_PLUGINS |= {"pytest_cov", "_hypothesis_pytestplugin", "nox_tiers"}
 _WORKER_VARIABLES = {*MASK_VARIABLES, "NOX_TIERS_PORT", "MASTER_PORT", "PYTEST_XDIST_WORKER"}
 _WORKER_VARIABLES |= {"NOX_TIERS_MEMORY_BYTES", "NOX_TIERS_MEMORY_FRACTION"}
 _WORKER_VARIABLES |= {"NOX_TIERS_TIER", "NOX_TIERS_HARDWARE"}
+
+_warned: dict[str, list[warnings.WarningMessage]] = {}  # by each preloaded module
 
 
 def warm_up(preload: Sequence[str]) -> Cold | None:
@@ -44,7 +49,11 @@ def warm_up(preload: Sequence[str]) -> Cold | None:
 
 
 def _preload(module: str) -> str | None:
-    with preloaded_variables.noting_reads(module) as read:
+    with (
+        preloaded_variables.noting_reads(module) as read,
+        warnings.catch_warnings(record=True) as _warned[module],
+    ):
+        warnings.simplefilter("always")
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
@@ -52,6 +61,23 @@ def _preload(module: str) -> str | None:
     if differing := read & _WORKER_VARIABLES:
         return f"reads {min(differing)}, which differs between workers"
     return _fork_hazard()
+
+
+def forbidden_warning() -> StalePreload | None:
+    """Under plain pytest, a filter that makes it an error would fail the module's import."""
+    if not any(_warned.values()):
+        return None
+    names = {vars(m).get("__file__"): n for n, m in sys.modules.items() if type(m) is ModuleType}
+    with warnings.catch_warnings(record=True):
+        for module, each in ((name, each) for name in _warned for each in _warned[name]):
+            try:
+                place = each.filename, each.lineno, names.get(each.filename)
+                warnings.warn_explicit(each.message, each.category, *place)
+            except Warning:
+                return StalePreload(
+                    module, f"gives a {each.category.__name__}, which is an error here"
+                )
+    return None
 
 
 def _fork_hazard() -> str | None:

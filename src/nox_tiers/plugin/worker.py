@@ -114,7 +114,10 @@ class Worker(Role):
         if work.deselected or work.alone:
             selected = self.collection.by_identity(items)
             # With no controller, this session's plugins must know all that it will not run.
-            gone = (*work.deselected, *(differences(work, selected) if work.alone else ()))
+            gone = (
+                *work.deselected,
+                *(differences(work, selected, self.collection) if work.alone else ()),
+            )
             leave_out(config, items, set(map(selected.get, gone)))
         return result
 
@@ -132,7 +135,7 @@ class Worker(Role):
         items = self.collection.by_identity(session.items)
         if not self._work.expected:  # the controller has chosen, with the same devices
             items = self.collection.by_identity(self.collection.items) | items
-        self._comparison = Comparison(self._work, items, self.collection.problems)
+        self._comparison = Comparison(self._work, items, self.collection)
         self.strays.own_the_rest()
         self.send(m.Ready(is_unobtrusive(session.config, self.strays)))
         problem = self._mask.changed_by_imports()
@@ -216,7 +219,7 @@ class Worker(Role):
         finished = self._comparison.judge(
             task,
             self._outcomes.finish()._replace(asked_for=tuple(self._asked)),
-            skipped_a_subtest=self._outcomes.skipped_a_subtest(),
+            skipped_in_part=self._outcomes.skipped_in_part(),
         )
         self._reporting.release(counts=not finished.in_doubt)
         self.accounted_for += min(

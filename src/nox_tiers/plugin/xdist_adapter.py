@@ -174,7 +174,11 @@ class Reporting:
 
     def _send_batch(self, events: list[NodeEvent]) -> None:
         """One pickle costs a fraction of what execnet spends on each event."""
-        self._send(_BATCH, events=dumps(events))
+        try:
+            batch = dumps(events)
+        except Exception:  # a hook has hung some object on a report
+            batch = dumps(_sendable(events))
+        self._send(_BATCH, events=batch)
 
     def hold(self, *, may_be_dropped: bool) -> None:
         """Keep a test's reports from the controller until it is known whether they count."""

@@ -28,7 +28,7 @@ class Traits(NamedTuple):
     """What may differ between two collections of a test, as when its module counts devices."""
 
     skip: str | None = None  # the reason, if pytest's or unittest's marks skip it
-    xfail: Literal["lenient", "strict"] | None = None  # strict: a pass would fail it
+    xfail: Literal["lenient", "strict"] | None = None  # strict: a pass or another error fails it
     parameters: int = 0  # a digest of those that are plain data
     skips_late: bool = False  # only once its fixtures are set up, as unittest's methods do
 

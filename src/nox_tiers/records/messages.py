@@ -90,6 +90,8 @@ class Work:
     fewer_devices: bool = False  # than the controller saw
     early: bool = False  # it collects while other tests still have its devices
     expected: Mapping[str, Expected] = field(default_factory=dict)  # if either of those holds
+    # Marked tests whose parameters differed in a worker with fewer devices, and their digests.
+    suspects: Mapping[str, int] = field(default_factory=dict)
 
 
 class RunTasks(NamedTuple):
@@ -127,10 +129,10 @@ class Collecting(NamedTuple):
 
 
 class StalePreload(NamedTuple):
-    """The project has changed a variable that a preloaded module read."""
+    """With this project's settings, importing a preloaded module would have gone another way."""
 
     module: str
-    variable: str
+    reason: str
 
 
 class Summary(NamedTuple):
@@ -183,7 +185,9 @@ class Finished(NamedTuple):
     properties: tuple[tuple[str, str], ...] = ()  # from record_property
     halt: str = ""  # a plugin asks to stop the session
     ran: bool = True  # False: this worker did not collect it as the controller did
-    in_doubt: bool = False  # the outcome may be this worker's doing, so another must decide
+    # It may be this worker's doing, so another must decide: on the outcome, or on whether the
+    # parameters of a marked test differ because of the devices.
+    in_doubt: Literal["outcome", "parameters"] | None = None
 
 
 class ChunkDone(NamedTuple):

@@ -10,6 +10,7 @@ from nox_tiers.planning.routing import Admitted
 from nox_tiers.records.manifest import Manifest, Test, Verdict
 from nox_tiers.records.messages import Expected, Work
 from nox_tiers.records.paths import covers
+from nox_tiers.runner.collector import MOST_CRASHES
 
 
 class Briefing:
@@ -31,7 +32,9 @@ class Briefing:
         every = (test for tests in self._by_file.values() for test in tests)
         return [test for test in every if test.id not in self._to_run]
 
-    def fill_in(self, work: Work, devices: int, still_open: Collection[str]) -> Work:
+    def fill_in(
+        self, work: Work, devices: int, still_open: Collection[str], suspects: Collection[str]
+    ) -> Work:
         files = self._by_file if work.only_files is None else work.only_files
         tests = [test for file in files for test in self._by_file.get(file, ())]
         # A controller's plugins see the tests of all workers. Without one, only this worker's.
@@ -44,6 +47,7 @@ class Briefing:
             crashed=self._crashed.union(self._fatal_imports.get(devices, ())),
             deselected=frozenset(test.identity for test in tests if test.id not in wanted),
             known_problems=told,
+            suspects={t.identity: t.traits.parameters for t in tests if t.id in suspects},
             expected={
                 test.identity: Expected(test.traits, test.demand is not None)
                 for test in (tests if compares else ())
@@ -51,10 +55,16 @@ class Briefing:
             },
         )
 
+    def can_do_without(self, devices: int, file: str) -> bool:
+        """Whether it is worth starting a worker that leaves this out."""
+        fatal = self._fatal_imports.get(devices, {})
+        return file not in fatal and len(fatal) < MOST_CRASHES
+
     def import_was_fatal(self, devices: int, verdict: Verdict) -> bool:
-        """Returns whether such workers now leave that file out. One crash may be chance."""
+        """Returns whether such workers now leave that file out. The first crash may be chance."""
         self._deaths[devices, verdict.id] += 1
-        if sure := verdict.outcome == "timed_out" or self._deaths[devices, verdict.id] > 1:
+        chance = self._deaths[devices, verdict.id] == 1 and devices not in self._fatal_imports
+        if sure := verdict.outcome == "timed_out" or not chance:
             self._fatal_imports.setdefault(devices, {})[verdict.id] = verdict
         return sure
 

@@ -24,7 +24,7 @@ from nox_tiers.runner.processes import exit_limit
 from nox_tiers.runner.start_turns import turn_to_start
 
 _LEAST_IMPORT_SECONDS = 30.0  # an engine's imports alone may outlast a short test_timeout
-_MOST_CRASHES = 20
+MOST_CRASHES = 20
 
 
 def import_limit(job: Job) -> float | None:
@@ -120,7 +120,7 @@ class Collector:
         crashes: list[Verdict] = []
         while isinstance(answer := await self._ask(order), Verdict):
             crashes.append(answer)
-            if len(crashes) == _MOST_CRASHES:
+            if len(crashes) == MOST_CRASHES:
                 raise UserError(
                     f"{len(crashes)} files ended the process, such as {answer.id}: {answer.message}"
                 )

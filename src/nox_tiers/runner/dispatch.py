@@ -159,14 +159,15 @@ class Dispatch:
             fewer_devices=devices < all_devices.seen_at_collection(self.placement),
             early=early,
         )
-        return self.briefing.fill_in(work, devices, self.tally.open)
+        return self.briefing.fill_in(work, devices, self.tally.open, self.doubts.of_parameters)
 
     def worker_gone(self, worker: Occupant) -> None:
         self._workers.discard(worker)
         self.check_progress()
 
     def check_progress(self) -> None:
-        if not self.stopped:
+        # A worker that still has a chunk may yet speak of tests that are already in doubt.
+        if not self.stopped and not any(worker.seat.chunk for worker in self._workers):
             self._submit(self.doubts.take_if_due())
         if not self.tally.open and all(worker.is_done for worker in self._workers):
             self.all_outcomes_known()
@@ -238,6 +239,8 @@ class Dispatch:
         for test in (test for test in tests if all_devices.may_get_more(test, self.placement)):
             self.doubts.add(test)
         lost = [test for test in tests if test not in self.doubts]
+        if lost and lost[0].claim.devices < all_devices.seen_at_collection(self.placement):
+            message += "\nIf a conftest needs more devices, raise this test's devices mark."
         for test in lost:
             self.tally.record(self.tally.row(test.test.id, outcome, message), reported=False)
         self._lost_files += bool(lost)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from nox_tiers.planning.all_devices import may_get_more, seen_at_collection, with_all_devices
-from nox_tiers.planning.routing import Admitted
+from nox_tiers.planning.routing import Admitted, Claim
 from nox_tiers.records.job import Placement
 from nox_tiers.records.units import count_of
 from nox_tiers.records.wording import listing
@@ -18,6 +18,9 @@ class Doubts:
         self._tests: Sequence[Admitted] = ()
         self._bonds: dict[str, list[Admitted]] = {}
         self._waiting: dict[str, Admitted] = {}
+        self._widened: list[str] = []  # these two are for the notes
+        self._started_early: list[str] = []
+        self.of_parameters: set[str] = set()
 
     def expect(self, tests: Sequence[Admitted]) -> None:
         self._tests = tests
@@ -27,33 +30,43 @@ class Doubts:
     def __contains__(self, test: Admitted) -> bool:
         return test.test.id in self._waiting
 
-    def add(self, test: Admitted) -> None:
+    def add(self, test: Admitted, *, of_parameters: bool = False) -> None:
         """Tests that must share its process go with it, even those that have passed."""
         if test in self:
             return
-        widen = may_get_more(test, self._placement)
+        if widen := may_get_more(test, self._placement):
+            self._widened.append(test.test.id)
+        elif of_parameters:
+            self.of_parameters.add(test.test.id)
+        else:
+            self._started_early.append(test.test.id)
+        devices = Claim(seen_at_collection(self._placement)) if of_parameters else test.claim
         for each in self._bonds.get(test.test.bond or "", [test]):
             if self._tally.reopen(each.test.id):
-                same = each._replace(claim=test.claim._replace(decisive=True))
+                other = each._replace(claim=devices._replace(decisive=True))
                 wide = with_all_devices(each, self._placement)
-                self._waiting[each.test.id] = wide if widen else same
+                self._waiting[each.test.id] = wide if widen else other
 
     def take_if_due(self) -> list[Admitted]:
         """They wait for the part's other tests, since each start may need all devices free."""
-        if not self._waiting or len(self._waiting) < len(self._tally.open):
+        still_open = self._tally.open.keys()
+        if not self._waiting or not still_open <= self._waiting.keys():
             return []
         waiting, self._waiting = self._waiting, {}
-        due = [waiting[each.test.id] for each in self._tests if each.test.id in waiting]
-        if wide := [each.test for each in due if each.widened]:
-            devices = seen_at_collection(self._placement)
+        self._explain()
+        return [waiting[each.test.id] for each in self._tests if each.test.id in still_open]
+
+    def _explain(self) -> None:
+        job, wide, early = self._placement.job.key, self._widened, self._started_early
+        self._widened, self._started_early = [], []
+        if wide:
             self._note(
-                f"{self._placement.job.key}: {count_of(len(wide), 'test')} skipped or differed "
-                f"with fewer devices, and so got all {devices}, as later runs will at once; a "
-                f"devices mark settles it: {listing((test.id for test in wide), most=3)}"
+                f"{job}: {count_of(len(wide), 'test')} skipped or differed with fewer devices, and "
+                f"so got all {seen_at_collection(self._placement)}, as later runs will at once; a "
+                f"devices mark settles it: {listing(wide, most=3)}"
             )
-        if others := [each.test.id for each in due if not each.widened]:
+        if early:
             self._note(
-                f"{self._placement.job.key}: a worker that started before its devices were free "
-                f"skipped or lacked {listing(others, most=3)}, so another ran it again"
+                f"{job}: a worker that started before its devices were free skipped or lacked "
+                f"{listing(early, most=3)}, so another ran it again"
             )
-        return due

@@ -26,11 +26,8 @@ class PartTemplates:
         if stale.module in self._preload:
             self._preload = tuple(each for each in self._preload if each != stale.module)
             self.current = self._in_use.enter_context(self._with_preload(self._preload))
-            self._note(
-                f"workers start cold, without preload: importing {stale.module} reads "
-                f"{stale.variable}, which the project sets as pytest starts; set it in the suite's "
-                "env= instead"
-            )
+            why = f"importing {stale.module} {stale.reason}"
+            self._note(f"workers start cold, without preload: {why}")
 
     def close(self) -> None:
         self._in_use.close()

@@ -175,7 +175,7 @@ class PytestWorker(Occupant):
         if self.interrupted and failed:
             return  # our own signal may be why
         if finished.in_doubt:
-            self.part.doubts.add(test)
+            self.part.doubts.add(test, of_parameters=finished.in_doubt == "parameters")
         elif not finished.ran:
             self.part.could_not_run(test, self._row_of(test, finished))
         elif self.part.wants_another_try(test, self._row_of(test, finished), finished.trouble):
@@ -215,6 +215,8 @@ class PytestWorker(Occupant):
     def retire(self) -> None:
         self.seat.leaving = True
         self._process.cancel()
+        if self.part.stopped and not self._process.collected.done():
+            self.end(End("interrupt"))  # it has no test to finish, and its imports may take long
         if self.child and not self._told_finish:
             self._told_finish = True
             self.child.send(m.Finish(self.tally.failures))

@@ -79,7 +79,7 @@ def _judge_death(worker: Occupant, trail: Trail, exited: Exited, output: str) ->
     elif trail.phase in ("starting", "between tests") and not trail.feed.progressed:
         if part.stopped:
             return
-        if trail.importing:
+        if trail.importing and part.briefing.can_do_without(len(worker.devices), trail.importing):
             message = f"{cause}, as it imported {trail.importing}.\n{output}"
             part.import_was_fatal(len(worker.devices), Verdict(trail.importing, outcome, message))
         else:
