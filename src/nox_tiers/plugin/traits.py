@@ -54,27 +54,27 @@ class TraitReader:
         if id(value) not in self._digests:
             members = []
             with suppress(Exception):  # a mock or a proxy that only claims to be a container
-                members = self.members(value) if depth < _DEEPEST else []
+                members = _members(value) if depth < _DEEPEST else []
             digests = [self._digest(each, depth + 1) for each in members]
             digests = sorted(digests) if type(value) in (set, frozenset) else digests
             self._digests[id(value)] = value, zlib.crc32(ascii((type(value), digests)).encode())
         return self._digests[id(value)][1]
 
-    @staticmethod
-    def members(value: object) -> list[object]:
-        if isinstance(value, dict):
-            return [*dict.keys(value), *dict.values(value)]
-        if isinstance(value, list | tuple | set | frozenset):
-            return list(value)
-        if isinstance(value, SimpleNamespace | argparse.Namespace):
-            return [vars(value)]
-        if isinstance(value, PurePath):
-            return [str(value)]
-        if isinstance(value, enum.Enum):
-            return [value.name]
-        if dataclasses.is_dataclass(value):
-            return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        return []
+
+def _members(value: object) -> list[object]:
+    if isinstance(value, dict):
+        return [*dict.keys(value), *dict.values(value)]
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    if isinstance(value, SimpleNamespace | argparse.Namespace):
+        return [vars(value)]
+    if isinstance(value, PurePath):
+        return [str(value)]
+    if isinstance(value, enum.Enum):
+        return [value.name]
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return []
 
 
 def _is_positional(name: str, value: object, case_id: str) -> bool:
@@ -84,8 +84,7 @@ def _is_positional(name: str, value: object, case_id: str) -> bool:
 def _is_plain(value: object) -> bool:
     """Its digest then tells it from its neighbours."""
     if type(value) in (list, tuple, set, frozenset, dict):
-        members = TraitReader.members(value)
-        return all(type(each) in _SCALARS for each in members)
+        return all(type(each) in _SCALARS for each in _members(value))
     return type(value) in _SCALARS
 
 

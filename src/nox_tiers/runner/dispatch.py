@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from nox_tiers.devices.ledger import Held
 from nox_tiers.planning import all_devices, batches
@@ -19,17 +16,18 @@ from nox_tiers.processes.orders import End
 from nox_tiers.records.errors import MachineFault
 from nox_tiers.records.job import Part, Placement
 from nox_tiers.records.machine import Device
-from nox_tiers.records.manifest import Manifest, Verdict
-from nox_tiers.records.messages import Summary, Task, Work
+from nox_tiers.records.manifest import Manifest
+from nox_tiers.records.messages import Task, Work
 from nox_tiers.records.outcomes import FAILING, Outcome
 from nox_tiers.records.result import Fault, Row
-from nox_tiers.records.units import count_of, show_size
+from nox_tiers.records.units import show_size
 from nox_tiers.runner import variables
 from nox_tiers.runner.briefing import Briefing
 from nox_tiers.runner.collector import pytest_run
 from nox_tiers.runner.command import CommandRun
 from nox_tiers.runner.context import Context
 from nox_tiers.runner.doubts import Doubts
+from nox_tiers.runner.false_starts import FalseStarts
 from nox_tiers.runner.interpreter import Python
 from nox_tiers.runner.model_supply import ModelSupply
 from nox_tiers.runner.occupant import Occupant
@@ -38,8 +36,6 @@ from nox_tiers.runner.tally import Tally
 from nox_tiers.runner.worker import PytestWorker
 from nox_tiers.runner.worker_process import WorkerProcess
 from nox_tiers.runner.worker_status import WorkerStatus
-
-_FILES_THAT_CANNOT_START = 3  # in a row, before the whole part is given up
 
 
 class Dispatch:
@@ -55,6 +51,7 @@ class Dispatch:
         self.run = pytest_run(context, self.job, part)
         self.briefing = Briefing(Manifest(), ())
         self.doubts = Doubts(placement, self.tally, context.recorder.note)
+        self.false_starts = FalseStarts(self)
         self.serial = context.request.serial
         self.controller: Child | None = None
         self.process_env: dict[str, str] = {}  # set after the fork
@@ -66,8 +63,6 @@ class Dispatch:
         self._one_claim: Claim | None = None
         self._workers: set[Occupant] = set()
         self._alone: set[str] = set()  # files that ran out of memory beside others
-        self._false_starts: Counter[tuple[str, Claim]] = Counter()
-        self._lost_files = 0
         self._idle = asyncio.Event()
 
     async def run_tests(self, tests: Sequence[Admitted]) -> None:
@@ -190,7 +185,7 @@ class Dispatch:
 
     def wants_another_try(self, test: Admitted, row: Row, trouble: str | None) -> bool:
         """Otherwise the row is recorded."""
-        self._lost_files = 0
+        self.false_starts.a_test_has_run()
         if row.outcome in FAILING:
             if self.models.explains(row.message):
                 row = replace(row, outcome="not_run")
@@ -217,44 +212,6 @@ class Dispatch:
         if fatal and row.outcome in FAILING:
             row = replace(row, outcome=fatal.outcome, message=fatal.message)
         self.tally.record(row, reported=False)
-
-    def import_was_fatal(self, devices: int, verdict: Verdict) -> None:
-        cause = verdict.message.splitlines()[0]
-        if self.briefing.import_was_fatal(devices, verdict):
-            having = f"workers with {count_of(devices, 'device')}"
-            self.context.recorder.note(f"{having} go without {verdict.id}. {cause}")
-        else:
-            self.context.recorder.note(f"{verdict.id} got a second worker. {cause}")
-
-    def could_not_begin(self, tests: Sequence[Admitted], outcome: Outcome, message: str) -> None:
-        """A worker died before its chunk's first test, and in no file. Once may be chance."""
-        if not tests:
-            return
-        self._false_starts[tests[0].test.id, tests[0].claim] += 1
-        if outcome == "crashed" and self._false_starts[tests[0].test.id, tests[0].claim] == 1:
-            self.context.recorder.note(
-                f"{tests[0].test.file} got a second worker. {message.splitlines()[0]}"
-            )
-            return
-        for test in (test for test in tests if all_devices.may_get_more(test, self.placement)):
-            self.doubts.add(test)
-        lost = [test for test in tests if test not in self.doubts]
-        if lost and lost[0].claim.devices < all_devices.seen_at_collection(self.placement):
-            message += "\nIf a conftest needs more devices, raise this test's devices mark."
-        for test in lost:
-            self.tally.record(self.tally.row(test.test.id, outcome, message), reported=False)
-        self._lost_files += bool(lost)
-        if self._lost_files >= _FILES_THAT_CANNOT_START:
-            self.stop("its workers cannot start")
-
-    def early_start_failed(self, what: str) -> None:
-        """Its imports may have met the test that had its devices, so it proves nothing."""
-        self.unobtrusive = False
-        if not self.stopped:
-            self.context.recorder.note(
-                f"{self.job.key}: having started before its devices were free, {what}; later "
-                "workers waited for theirs"
-            )
 
     def halt(self, reason: str) -> None:
         """A plugin has stopped a session, which pytest never calls a success."""
@@ -287,16 +244,3 @@ class Dispatch:
         self.stop(reason)
         for worker in self._workers:
             worker.end(order, timed_out=timed_out)
-
-    def show_summary(self, log: Path, summary: Summary) -> None:
-        recorder = self.context.recorder
-        if summary.warnings:
-            warnings = count_of(len(summary.warnings), "warning")
-            recorder.note(f"{self.job.key}: pytest lists {warnings} in logs/{log.name}")
-            recorder.warnings |= dict.fromkeys(summary.warnings if summary.shows_warnings else ())
-        with log.open("rb") as file:
-            sections = [
-                os.pread(file.fileno(), min(b - a, 1 << 20), a) for a, b in summary.sections
-            ]
-        if (text := b"".join(sections).decode(errors="replace").strip("\n")).strip():
-            recorder.sections[f"pytest, for {self.job.key}", text] = None

@@ -201,7 +201,7 @@ class PartRun(Dispatch):
             elif isinstance(message, Halted):
                 self.halt(message.reason)
             elif isinstance(message, Summary) and self._ran_tests:
-                self.show_summary(controller.log, message)
+                self.context.recorder.summary(self.job.key, controller.log, message)
             elif message is None:
                 deadline, hung = None, True
                 controller.end(End("dump_stacks"))

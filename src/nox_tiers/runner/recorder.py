@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from nox_tiers.records.job import JobKey
+from nox_tiers.records.messages import Summary
 from nox_tiers.records.outcomes import FAILING
 from nox_tiers.records.result import (
     ON_THE_CLOCK,
@@ -18,9 +21,12 @@ from nox_tiers.records.result import (
     Selected,
     Span,
 )
+from nox_tiers.records.units import count_of
 from nox_tiers.reports.progress import Lines
 from nox_tiers.results.journal import Journal
 from nox_tiers.results.secrets import Secrets
+
+_MOST_BYTES = 1 << 20  # of one section
 
 
 class Recorder:
@@ -53,6 +59,20 @@ class Recorder:
             self._said.add(fault.message)
             self.say("error: " + fault.message.partition("\n")[0])
         self.journal.write(fault)
+
+    def summary(self, job: JobKey, log: Path, summary: Summary) -> None:
+        """Keep what a pytest process's plugins said, for the end of the run."""
+        if summary.warnings:
+            warnings = count_of(len(summary.warnings), "warning")
+            self.note(f"{job}: pytest lists {warnings} in logs/{log.name}")
+            self.warnings |= dict.fromkeys(summary.warnings if summary.shows_warnings else ())
+        with log.open("rb") as file:
+            said = b"".join(
+                os.pread(file.fileno(), min(end - start, _MOST_BYTES), start)
+                for start, end in summary.sections
+            )
+        if (text := said.decode(errors="replace").strip("\n")).strip():
+            self.sections[f"pytest, for {job}", text] = None
 
     def selected(self, selected: Selected) -> None:
         self.board.selected += len(selected.ids)

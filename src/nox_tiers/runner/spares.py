@@ -179,7 +179,7 @@ class Spares:
             took = asyncio.get_running_loop().time() - (process.began or 0.0)
             self._slowest_start = max(self._slowest_start, took)
         elif spare in self._starts.spares:
-            part.early_start_failed(f"{process.status.name} ended as it collected")
+            part.false_starts.of_an_early_worker(f"{process.status.name} ended as it collected")
         part.context.scheduler.wake()
 
     def _dismiss(self, spare: Spare) -> None:

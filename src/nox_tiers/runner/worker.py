@@ -102,7 +102,7 @@ class PytestWorker(Occupant):
                     self.is_done = True
                     self.part.check_progress()
             case m.Summary() as summary if self._trail.last:
-                self.part.show_summary(self.log, summary)
+                self.context.recorder.summary(self.part.job.key, self.log, summary)
             case m.Done(status, tests):
                 self._trail.status, self._exit_limit = status, exit_limit(tests)
                 self._deadline = deadline_in(self._exit_limit)

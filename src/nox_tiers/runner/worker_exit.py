@@ -72,7 +72,7 @@ def _judge_death(worker: Occupant, trail: Trail, exited: Exited, output: str) ->
         else:
             tally.record(row, reported=False)
     elif trail.early and not trail.last:
-        part.early_start_failed(f"{worker.name} {how}")
+        part.false_starts.of_an_early_worker(f"{worker.name} {how}")
     elif trail.phase == "tearing down":
         message = f"{cause}, in the teardown of session fixtures.\n{output}".strip()
         tally.blame(trail.last and trail.last.test.id, outcome, message)
@@ -81,10 +81,12 @@ def _judge_death(worker: Occupant, trail: Trail, exited: Exited, output: str) ->
             return
         if trail.importing and part.briefing.can_do_without(len(worker.devices), trail.importing):
             message = f"{cause}, as it imported {trail.importing}.\n{output}"
-            part.import_was_fatal(len(worker.devices), Verdict(trail.importing, outcome, message))
+            part.false_starts.in_an_import(
+                len(worker.devices), Verdict(trail.importing, outcome, message)
+            )
         else:
             message = f"{cause}, before any test.\n{output}"
-            part.could_not_begin(trail.feed.unfinished(), outcome, message)
+            part.false_starts.in_no_file(trail.feed.unfinished(), outcome, message)
     else:
         when = "as it exited" if trail.phase in ("finishing", "exiting") else "between tests"
         after = f", after {trail.last.test.id}" if trail.last else ""
