@@ -116,6 +116,21 @@ def test_teardown(checked): pass
     assert outcomes == ["failed", "passed", "failed", "failed", "error"]
 
 
+def test_the_fixtures_of_a_method_that_unittest_skips_are_set_up_as_in_plain_pytest(project):
+    tests = """
+@pytest.fixture(autouse=True)
+def guard(): assert False
+class Case(unittest.TestCase):
+    @unittest.skipIf(cards > 1, "many")
+    def test_single(self): pass
+    if cards > 1:
+        @unittest.skip("never")
+        def test_missing(self): pass
+"""
+    write(project, "tests/test_a.py", TOP + tests)
+    assert list(project.run().outcomes.values()) == ["error", "error"]
+
+
 def test_a_hook_that_ends_workers_with_fewer_devices_is_blamed_on_no_file(project):
     hook = """
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -70,8 +70,11 @@ class Comparison:
 
     def may_doubt(self, task: Task) -> bool:
         """Whether another worker could give this test more than this one has."""
-        expected = self._work.expected.get(task.identity)
-        if expected is None or expected.traits.skip is not None:
+        if (expected := self._work.expected.get(task.identity)) is None:
+            return False
+        # A foreseen skip is settled, unless fixtures come first and cannot be set up here.
+        lacks_fixtures = expected.traits.skips_late and task.identity not in self._items
+        if expected.traits.skip is not None and not lacks_fixtures:
             return False
         return self._work.early or not expected.marked
 
