@@ -13,7 +13,7 @@ from nox_tiers.results.outcomes import FAILING
 from nox_tiers.results.rerun import RerunCommands
 from nox_tiers.results.result import Result, Row
 from nox_tiers.results.terminal import summary
-from nox_tiers.results.terminal.build import lines_of_steps, time_and_cost
+from nox_tiers.results.terminal.summary import lines_of_steps, time_and_cost
 from nox_tiers.results.verdict import is_over
 from nox_tiers.terminal_text import one_line, printable
 from nox_tiers.usage.savings import savings_block

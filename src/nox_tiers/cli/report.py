@@ -25,12 +25,13 @@ from nox_tiers.project.specs import Project
 from nox_tiers.results.comparing import compare
 from nox_tiers.results.folders import find_folders, read_folder
 from nox_tiers.results.history import local as runs
-from nox_tiers.results.history.access import store_of, with_owners
+from nox_tiers.results.history.access import store_of
 from nox_tiers.results.history.store import HistoryStore
 from nox_tiers.results.history.summaries import is_whole, summary_of, without_output
 from nox_tiers.results.history.trends import trends_of
 from nox_tiers.results.history.trends_text import as_text
 from nox_tiers.results.joining import merge
+from nox_tiers.results.owners import with_owners
 from nox_tiers.results.page.history import history_html
 from nox_tiers.results.result import Result, RunInfo
 from nox_tiers.results.terminal.log import Log

@@ -35,15 +35,15 @@ from nox_tiers.plan.timings import learning
 from nox_tiers.project.checkout import Checkout
 from nox_tiers.results.folders import read_folder
 from nox_tiers.results.history import local
-from nox_tiers.results.history.access import with_owners, write_run
+from nox_tiers.results.history.access import write_run
 from nox_tiers.results.history.last_failed import remember_failed
 from nox_tiers.results.outcomes import FAILING
+from nox_tiers.results.owners import with_owners
 from nox_tiers.results.result import Fault, Note, Result, Row
 from nox_tiers.results.resuming import to_resume
 from nox_tiers.results.terminal import summary
-from nox_tiers.results.terminal.ci_lines import CiLines
 from nox_tiers.results.terminal.log import Log
-from nox_tiers.results.terminal.progress import Board, Lines, WithoutRows
+from nox_tiers.results.terminal.progress import Board, CiLines, Lines, WithoutRows
 from nox_tiers.results.terminal.reporter import Reporter
 from nox_tiers.results.verdict import exit_status
 from nox_tiers.seeds import FIRST_SEEDS, Seeds

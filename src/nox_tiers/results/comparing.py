@@ -36,13 +36,13 @@ def compare(result: Result, base: Result, name: str, root: Path) -> Comparison:
         if old is None:
             if row.attempts:
                 new.append(row)
-                seconds_added += _own_seconds(row)
+                seconds_added += row.own_seconds
         elif row.outcome == "skipped" and old.outcome != "skipped" and old.attempts:
             now_skipped.append(row)
         elif row.outcome in PASSING and old.outcome in FAILING:
             fixed.append(row)
         elif row.outcome in PASSING and old.outcome in PASSING:
-            took, takes = _own_seconds(old), _own_seconds(row)
+            took, takes = old.own_seconds, row.own_seconds
             seconds_added += takes - took
             if takes > max(_SLOWER * took, took + _NOTICEABLE_SECONDS):
                 slower.append(Slower(row.id, round(took, 3), round(takes, 3)))
@@ -65,7 +65,7 @@ def compare(result: Result, base: Result, name: str, root: Path) -> Comparison:
         now_skipped=_ids(now_skipped),
         new=_ids(new),
         slower=tuple(sorted(slower, key=lambda test: test.before - test.now)),
-        seconds_added=round(seconds_added - sum(map(_own_seconds, vanished)), 3),
+        seconds_added=round(seconds_added - sum(row.own_seconds for row in vanished), 3),
     )
 
 
@@ -77,8 +77,8 @@ def _vanished(result: Result, absent: list[Row], root: Path) -> list[Row]:
     shards = {run.info.shard_id for run in result.runs}
     whole_jobs: set[tuple[str, str, str]] = set()
     for info in (run.info for run in result.runs):
-        if not (info.paths or info.filters) and len(shards) >= info.num_shards:
-            whole_jobs.update(job.key for job in info.jobs)
+        if not info.is_narrowed_by_user and len(shards) >= info.num_shards:
+            whole_jobs |= info.job_keys
     known = {row.id for row in result.tests}
     known.update(test for run in result.runs for part in run.digests for test in part.held)
     not_imported = {row.id for row in result.tests if "::" not in row.id}
@@ -97,7 +97,7 @@ def _vanished(result: Result, absent: list[Row], root: Path) -> list[Row]:
     for row in absent:
         if row.id in known or file_of(row.id) in not_imported or row.outcome == "not_run":
             continue
-        if row.key[1:4] in whole_jobs or is_deleted(row):
+        if row.job_key in whole_jobs or is_deleted(row):
             vanished.append(row)
     return vanished
 
@@ -109,11 +109,6 @@ def _by_test(result: Result) -> dict[tuple[str, str, str], Row]:
 
 def _ids(rows: list[Row]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(row.id for row in rows))
-
-
-def _own_seconds(row: Row) -> float:
-    """Return a test's time without the shared fixtures that it happened to set up."""
-    return row.seconds - row.fixture_seconds - row.session_seconds
 
 
 def heading(comparison: Comparison) -> str:

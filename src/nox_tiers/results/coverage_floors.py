@@ -73,7 +73,7 @@ def _why_incomplete(shares: Sequence[tuple[Run, Covered]], rows: Sequence[Row]) 
         if left_tests_out or (run.info.held and not covered.scope):
             return "selection left tests out"
     measured = {run.info.id for run, _ in shares}
-    for row in (row for row in rows if row.key[1:] in parts):
+    for row in (row for row in rows if row.part_key in parts):
         outcomes = {row.outcome, *(attempt.outcome for attempt in row.earlier)}
         ran_elsewhere = row.resumed or (row.attempts and row.run not in measured)
         if ran_elsewhere or outcomes & _WITHOUT_DATA:

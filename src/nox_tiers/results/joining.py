@@ -83,19 +83,8 @@ def carried(row: Row) -> Row:
     return replace(row, resumed=True, start=None)
 
 
-def jobs_of(run: RunInfo) -> set[tuple[str, str, str]]:
-    return {job.key for job in run.jobs}
-
-
-def shard_of(run: RunInfo) -> tuple[int, int]:
-    return run.shard_id, run.num_shards
-
-
 def _oldest_first(results: Sequence[Result]) -> list[Result]:
-    def last_start(result: Result) -> float:
-        return max((run.info.began for run in result.runs), default=0)
-
-    return sorted(results, key=last_start)
+    return sorted(results, key=lambda result: result.last_start)
 
 
 def _disagreement_faults(runs: Sequence[Run]) -> Iterator[Fault]:
@@ -123,7 +112,7 @@ def _retried_all_of(part: PartKey, run: Run, earlier: Result) -> bool:
     if info.filters or (info.paths and not any(label in info.paths for label in labels)):
         return False
     for old in earlier.runs:
-        if are_side_by_side(info, old.info) or not covers_shard(info, shard_of(old.info)):
+        if are_side_by_side(info, old.info) or not covers_shard(info, old.info.shard):
             return False
     return any(selected.key == part and not selected.held for selected in run.digests)
 
@@ -142,7 +131,7 @@ def _rows_of(results: Sequence[Result]) -> list[Row]:
     for result in results:
         ids: dict[PartKey, list[str]] = {}
         for row in result.tests:
-            ids.setdefault(row.key[1:], []).append(row.id)
+            ids.setdefault(row.part_key, []).append(row.id)
         for run in result.runs:
             for selected in run.digests:
                 rows.collected(selected, ids.get(selected.key, ()), run.info)
@@ -162,8 +151,8 @@ def _repeats(results: Sequence[Result]) -> dict[int, Run]:
     later: dict[tuple[object, ...], list[Run]] = {}  # The keys are a job and a shard.
 
     def repeat_of(old: RunInfo) -> Run | None:
-        job = min(jobs_of(old), default=None)
-        candidates = (*later.get((job, shard_of(old)), ()), *later.get((job, _UNSHARDED), ()))
+        job = min(old.job_keys, default=None)
+        candidates = (*later.get((job, old.shard), ()), *later.get((job, _UNSHARDED), ()))
         return next((new for new in candidates if _does_again(new.info, old)), None)
 
     repeated_by = {}
@@ -172,18 +161,18 @@ def _repeats(results: Sequence[Result]) -> dict[int, Run]:
         if repeats and all(repeats) and repeats[0]:
             repeated_by[id(result)] = repeats[0]
         for run in result.runs:
-            for job in jobs_of(run.info) or [None]:
-                later.setdefault((job, shard_of(run.info)), []).append(run)
+            for job in run.info.job_keys or [None]:
+                later.setdefault((job, run.info.shard), []).append(run)
     return repeated_by
 
 
 def _does_again(new: RunInfo, old: RunInfo) -> bool:
     """Return whether the new run set out to do everything that the old one did."""
-    if (new.paths or new.filters) and (new.paths, new.filters) != (old.paths, old.filters):
+    if new.is_narrowed_by_user and (new.paths, new.filters) != (old.paths, old.filters):
         return False
     if new.selects_by_usage and not old.selects_by_usage:
         return False
-    return jobs_of(old) <= jobs_of(new) and not are_side_by_side(new, old)
+    return old.job_keys <= new.job_keys and not are_side_by_side(new, old)
 
 
 def _is_outdated(result: Result, repeat: Run) -> bool:

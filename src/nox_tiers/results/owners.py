@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
 from nox_tiers.project.git import place_in_checkout, top_of
 from nox_tiers.project.paths import file_of
 from nox_tiers.project.specs import Project
+from nox_tiers.results.outcomes import FAILING
+from nox_tiers.results.result import Result
 
 # GitHub looks in these places, in this order, and uses the first file that it finds.
 _PLACES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS")
+
+
+def with_owners(result: Result, project: Project, checkout: Path | None) -> Result:
+    """Return the result with the owners of each failed test filled in."""
+    owners = Owners(project, checkout)
+    rows = tuple(
+        replace(row, owners=owners.of(row.id, row.suite)) if row.outcome in FAILING else row
+        for row in result.tests
+    )
+    return replace(result, tests=rows)
 
 
 class Owners:

@@ -36,11 +36,6 @@ def named_suite(row: Row) -> str:
     return "" if (row.suite, row.hardware) == (ALL_TESTS.name, AS_FOUND.name) else row.suite
 
 
-def is_of_whole_part(row: Row) -> bool:
-    """Return whether the row stands for a suite's setup or a whole part, and so names no path."""
-    return row.id in (f"{row.suite}::setup", f"{row.suite}::part {row.part}")
-
-
 def met_breakpoint(row: Row) -> bool:
     """Return whether the test failed because it entered a debugger that nobody could type into."""
     return bool(_DEBUGGER_QUIT.search(row.message.partition(CAPTURED)[0]))
@@ -73,7 +68,7 @@ class RerunCommands:
 
     def command(self, row: Row, *options: str) -> str:
         words = [*self._selecting(row), *options]
-        if info := self._runs.get(row.key[1:4]):
+        if info := self._runs.get(row.job_key):
             if info.cluster and {*options} <= {"--serial"}:  # No other option goes with --on.
                 words += ["--on", info.cluster]
             for old, new in info.swaps.items():
@@ -83,7 +78,7 @@ class RerunCommands:
 
     def on_cluster(self, row: Row) -> str | None:
         """Return the command that runs the row on its group's cluster, if that would help."""
-        info, cluster = self._runs.get(row.key[1:4]), self._clusters.get(row.key[1:4])
+        info, cluster = self._runs.get(row.job_key), self._clusters.get(row.job_key)
         if (
             not (info and cluster)
             or info.cluster
@@ -114,10 +109,10 @@ class RerunCommands:
 
     def _selecting(self, row: Row) -> list[str]:
         """Return the start of a command, which selects only this row's test."""
-        info = self._runs.get(row.key[1:4])
+        info = self._runs.get(row.job_key)
         words = ["nox", "-s", (info.prefix if info else "") + row.tier, "--"]
         # If a command's id hides a secret, then all that is left of its path is the suite's name.
-        if not is_of_whole_part(row) and selectable_path(row.id) != row.suite:
+        if not row.is_of_whole_part and selectable_path(row.id) != row.suite:
             words.append(selectable_path(row.id))
         if named_suite(row):
             words += ["--suite", row.suite]

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from nox_tiers.plan.timings.format import DeviceUse
 from nox_tiers.results.conditions import Installed
-from nox_tiers.results.outcomes import Outcome
+from nox_tiers.results.outcomes import FAILING, Outcome
 from nox_tiers.seeds import Seeds
 
 FORMAT = 1
@@ -74,7 +74,7 @@ class Row:
     properties: tuple[tuple[str, str], ...] = ()  # These come from pytest's record_property.
     learned: bool = False  # Its claim was learned from earlier runs, and not declared.
     device_use: DeviceUse | None = None  # What devices="auto" has measured of it so far.
-    neighbours: bool = False  # It failed, and other workers ran on the host while its own did.
+    neighbours: bool = False  # It failed while other workers were running on the same host.
     owners: tuple[str, ...] = ()  # Only a test that failed has its owners recorded.
     earlier: tuple[EarlierAttempt, ...] = ()  # The oldest is first. `seconds` leaves them out.
     failed_in: ShardOfSplit | None = None  # Set if it failed in a shard, so a retry is recognised.
@@ -82,6 +82,28 @@ class Row:
     @property
     def key(self) -> RowKey:
         return self.id, self.tier, self.suite, self.hardware, self.part
+
+    @property
+    def part_key(self) -> PartKey:
+        return self.tier, self.suite, self.hardware, self.part
+
+    @property
+    def job_key(self) -> tuple[str, str, str]:
+        return self.tier, self.suite, self.hardware
+
+    @property
+    def shared_seconds(self) -> float:
+        """The time in which it set up fixtures that other tests use too."""
+        return self.fixture_seconds + self.session_seconds
+
+    @property
+    def own_seconds(self) -> float:
+        return self.seconds - self.shared_seconds
+
+    @property
+    def is_of_whole_part(self) -> bool:
+        """Whether the row stands for a suite's setup or a whole part, and so names no path."""
+        return self.id in (f"{self.suite}::setup", f"{self.suite}::part {self.part}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,10 +215,23 @@ class RunInfo:
     format: int = FORMAT
 
     @property
+    def shard(self) -> tuple[int, int]:
+        return self.shard_id, self.num_shards
+
+    @property
+    def job_keys(self) -> set[tuple[str, str, str]]:
+        return {job.key for job in self.jobs}
+
+    @property
+    def is_narrowed_by_user(self) -> bool:
+        return bool(self.paths or self.filters)
+
+    @property
     def is_narrowed(self) -> bool:
         """Whether a test may have run without the tests that come before it in a plain run."""
+        # A build's step and a resumed run keep to a selection that was made before they began.
         selects_anew = self.selects_by_usage and not (self.step or self.resumes)
-        return bool(self.paths or self.filters or selects_anew)
+        return self.is_narrowed_by_user or selects_anew
 
 
 @dataclass(frozen=True)
@@ -276,7 +311,7 @@ class Run:
     info: RunInfo
     seconds: float
     interrupted: bool
-    digests: tuple[Selected, ...] = ()  # What each part selected, without the ids, which rows have.
+    digests: tuple[Selected, ...] = ()  # What each part selected. The ids are left to the rows.
     spans: tuple[Span, ...] = ()
     written: tuple[str, ...] = ()
     coverage: tuple[Covered, ...] = ()
@@ -347,7 +382,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Savings:
-    """What selection by usage saved. As a shadow, it is what selection would have saved."""
+    """What selection by usage saved, or under select="shadow", what it would have saved."""
 
     is_shadow: bool
     held: int  # How many tests were left out.
@@ -412,3 +447,12 @@ class Result:
     comparison: Comparison | None = None
     savings: Savings | None = None
     build: BuildEnd | None = None
+
+    @property
+    def failed_rows(self) -> list[Row]:
+        return [row for row in self.tests if row.outcome in FAILING]
+
+    @property
+    def last_start(self) -> float:
+        """When the latest of its runs began, in Unix time."""
+        return max((run.info.began for run in self.runs), default=0.0)

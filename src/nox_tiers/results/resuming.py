@@ -11,7 +11,7 @@ from nox_tiers.errors import UserError
 from nox_tiers.project.fingerprint import blob_hash
 from nox_tiers.results import agreement
 from nox_tiers.results.conditions import Conditions, in_words
-from nox_tiers.results.joining import carried, jobs_of, shard_of
+from nox_tiers.results.joining import carried
 from nox_tiers.results.outcomes import FAILING
 from nox_tiers.results.result import Fault, PartKey, Result, Row, Run, RunInfo
 from nox_tiers.results.verdict import overruns
@@ -27,7 +27,7 @@ def to_resume(
     A pass among them need not run again. A pass that cannot be trusted comes back as "not_run",
     with the reason. `change` says how the shell or the checkout has changed since `earlier` ended.
     """
-    # The exceptions that a build's steps get do not apply here, so no run is treated as a step.
+    # The steps of a build may differ in their code and data, but resumed runs may not.
     runs = [replace(old, info=replace(old.info, step="")) for old in earlier.runs]
     runs.append(Run(replace(run, step=""), 0, False))
     _refuse_other_command(runs, root, source)
@@ -42,18 +42,18 @@ def to_resume(
     for row in earlier.tests:
         if row.run in other_shards:
             continue
-        doubt = doubts.get(row.key[1:]) or too_slow.get(row.tier) or too_slow.get(row.key[1:4])
+        doubt = doubts.get(row.part_key) or too_slow.get(row.tier) or too_slow.get(row.job_key)
         if change and not doubt:
             doubt = f"{NOT_CARRIED}, since {change}"
         if doubt and row.outcome not in FAILING:
             row = replace(row, outcome="not_run", message=doubt)
         rows.append(carried(row))
-    jobs = {row.key[1:4] for row in earlier.tests}
-    jobs.update(job for old in earlier.runs for job in jobs_of(old.info))
-    if not (run.paths or run.filters or run.selects_by_usage) and jobs <= jobs_of(run):
+    jobs = {row.job_key for row in earlier.tests}
+    jobs.update(job for old in earlier.runs for job in old.info.job_keys)
+    if not (run.is_narrowed_by_user or run.selects_by_usage) and jobs <= run.job_keys:
         return [*rows]
     # This run does less than the earlier one, so it may not meet the cause of a fault again.
-    parts = {row.key[1:] for row in rows}
+    parts = {row.part_key for row in rows}
     faults = [fault for fault in earlier.faults if not fault.retry and fault.part not in parts]
     return [*rows, *faults]
 
@@ -68,12 +68,14 @@ def _refuse_other_command(runs: Sequence[Run], root: Path, source: str) -> None:
     modules.append({file: blob_hash(root / file) for digests in modules for file in digests})
     without_data = [replace(run, info=replace(run.info, data=None)) for run in runs]
     problems = chain(agreement.disagreements(without_data), agreement.changed_files(modules))
-    if problem := next(problems, None) if earlier else "it never began":
+    problem = next(problems, None) if earlier else "it never began"
+    if problem:
         raise UserError(
             f"the run in {source} cannot be resumed, since {problem}; run it in the same way, or "
             "without --resume, or use --lf to try only the failures"
         )
-    if len(earlier) == 1 and shard_of(old := earlier[0].info) != shard_of(new.info):
+    old = earlier[0].info
+    if len(earlier) == 1 and old.shard != new.info.shard:
         wanted = f"--shard-id {old.shard_id} --num-shards {old.num_shards}"
         raise UserError(f"the run in {source} had {wanted}; resume it with the same")
 

@@ -27,7 +27,7 @@ def are_side_by_side(one: RunInfo, other: RunInfo) -> bool:
 
 def covers_shard(run: RunInfo, shard: tuple[int, int] | None) -> bool:
     """Return whether the run had no shards, or was the shard with this id and number of shards."""
-    return run.num_shards == 1 or shard == (run.shard_id, run.num_shards)
+    return run.num_shards == 1 or shard == run.shard
 
 
 class Rows:
@@ -49,7 +49,7 @@ class Rows:
             row = replace(row, id=test)
         if run and run.num_shards > 1 and row.outcome in FAILING:
             row = replace(row, failed_in=self._shard_of(row, run))
-        rows = self._rows.setdefault(row.key[1:], {})
+        rows = self._rows.setdefault(row.part_key, {})
         if test not in rows:
             rows[test] = row, run
             return
@@ -76,14 +76,13 @@ class Rows:
         rows[test] = row, run
 
     def _shard_of(self, row: Row, run: RunInfo) -> ShardOfSplit:
-        split = self._splits.get((run.id, row.key[1:]), "")
+        split = self._splits.get((run.id, row.part_key), "")
         return ShardOfSplit(run.shard_id, run.num_shards, split)
 
     def _is_retry(self, row: Row, run: RunInfo | None, failure: Row) -> bool:
         """Return whether the test ran again with all the tests that it had failed with."""
-        if (
-            run is None
-        ):  # The row is a copy, and only these outcomes have already excused a failure.
+        if run is None:
+            # The row was carried forward. If it is flaky, an earlier run has retried the failure.
             return row.outcome in FAILED_ONCE
         if run.is_narrowed:
             return False

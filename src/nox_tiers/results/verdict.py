@@ -95,7 +95,7 @@ def _spans_of(rows: Sequence[Row]) -> Iterator[Span]:
     for row in rows:
         if row.start is not None and not row.resumed:
             end = row.start + row.seconds
-            yield Span("run", row.start, end, row.id, *row.key[1:4], row.worker, row.devices)
+            yield Span("run", row.start, end, row.id, *row.job_key, row.worker, row.devices)
 
 
 def judge(
@@ -150,7 +150,7 @@ def _why_empty(result: Result) -> str | None:
     excused = {
         row.tier
         for row in result.tests
-        if row.outcome not in DID_NOT_RUN and row.key[1:] not in prerequisites
+        if row.outcome not in DID_NOT_RUN and row.part_key not in prerequisites
     }
     excused |= {selected.tier for selected in selections if selected.held}
     # Selection by usage may find that all tests belong to another size, whose step is held.

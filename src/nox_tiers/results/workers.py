@@ -17,7 +17,7 @@ def rows_by_worker(result: Result) -> list[tuple[Row, ...]]:
     workers: dict[object, list[Row]] = {}
     rows = (placed(row) for row in result.tests if row.worker and row.start is not None)
     for row in sorted(rows, key=lambda row: row.start or 0.0):
-        workers.setdefault((row.run, row.worker, row.key[1:]), []).append(row)
+        workers.setdefault((row.run, row.worker, row.part_key), []).append(row)
     return [tuple(rows) for rows in workers.values()]
 
 
@@ -44,17 +44,17 @@ def with_unrun(result: Result) -> list[tuple[Row, ...]]:
     workers = [list(rows) for rows in rows_by_worker(result)]
     ran = [(row, worker) for worker in workers for row in worker]
     ran.sort(key=lambda pair: pair[0].start or 0)
-    last_workers = {(file_of(row.id), row.key[1:]): worker for row, worker in ran}
+    last_workers = {(file_of(row.id), row.part_key): worker for row, worker in ran}
     parts: dict[PartKey, tuple[str, str]] = {}
     for run in result.runs:
         for job in run.info.jobs:
             parts |= {(*job.key, index): (run.info.id, label) for index, label in job.parts.items()}
     for row in result.tests:
-        run_id, label = parts.get(row.key[1:], ("", row.id))
+        run_id, label = parts.get(row.part_key, ("", row.id))
         # The row of a whole part names no test to run.
         is_test = "::" in row.id and row.id not in (label, f"{row.suite}::setup")
         if row.outcome == "not_run" and row.start is None and is_test:
-            if (file := (file_of(row.id), row.key[1:])) not in last_workers:
+            if (file := (file_of(row.id), row.part_key)) not in last_workers:
                 last_workers[file] = []
                 workers.append(last_workers[file])
             last_workers[file].append(replace(row, worker=None, run=run_id))

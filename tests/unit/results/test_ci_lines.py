@@ -3,8 +3,7 @@
 import pytest
 from support.made_results import made_result
 
-from nox_tiers.results.terminal.ci_lines import CiLines
-from nox_tiers.results.terminal.progress import Board, Doing
+from nox_tiers.results.terminal.progress import Board, CiLines, Doing
 
 
 def test_lines_of_two_scripts_never_run_into_each_other(capsys):

@@ -35,10 +35,11 @@ from nox_tiers.project.git import place_in_checkout
 from nox_tiers.project.specs import ClusterSpec, Project
 from nox_tiers.results.conditions import digest_of, significant_arguments
 from nox_tiers.results.history import local
-from nox_tiers.results.history.access import read_snapshot, with_owners
+from nox_tiers.results.history.access import read_snapshot
 from nox_tiers.results.history.last_failed import remember_failed
 from nox_tiers.results.joining import merge
 from nox_tiers.results.journal import Journal
+from nox_tiers.results.owners import with_owners
 from nox_tiers.results.result import Ended, Fault, Result, Row, RunInfo
 from nox_tiers.results.resuming import NOT_CARRIED
 from nox_tiers.results.terminal.log import Log

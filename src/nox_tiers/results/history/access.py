@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from nox_tiers.ci.services import find_service
@@ -14,8 +13,6 @@ from nox_tiers.project.git import default_branch, git, top_of
 from nox_tiers.project.specs import Project
 from nox_tiers.results.history.store import HistoryStore, NamedSnapshot
 from nox_tiers.results.history.summaries import is_whole
-from nox_tiers.results.outcomes import FAILING
-from nox_tiers.results.owners import Owners
 from nox_tiers.results.result import Result
 from nox_tiers.terminal_text import is_in_ci, warn
 from nox_tiers.usage.record import Usage
@@ -76,13 +73,3 @@ def _is_trusted(root: Path) -> bool:
         return True
     # If git is not installed, the branch is unknown, and so is not trusted.
     return (git(root, "branch", "--show-current") or "").strip() == default_branch(root)
-
-
-def with_owners(result: Result, project: Project, checkout: Path | None) -> Result:
-    """Return the result with the owners of each failed test filled in."""
-    owners = Owners(project, checkout)
-    rows = tuple(
-        replace(row, owners=owners.of(row.id, row.suite)) if row.outcome in FAILING else row
-        for row in result.tests
-    )
-    return replace(result, tests=rows)

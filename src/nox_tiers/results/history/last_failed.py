@@ -65,7 +65,7 @@ def _update(stored: LastFailed, result: Result, was_lf: bool) -> None:
     [run] = result.runs
     outcomes: dict[tuple[str, ...], dict[str, Outcome]] = {}
     for row in result.tests:
-        outcomes.setdefault(row.key[1:4], {})[row.id] = row.outcome
+        outcomes.setdefault(row.job_key, {})[row.id] = row.outcome
     faulty_parts = {fault.part for fault in result.faults}
     searched = Scope(map(selectable_path, run.info.paths))
     # A test that has been given a skip mark leaves the list in a run without --lf.

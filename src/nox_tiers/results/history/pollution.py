@@ -28,10 +28,10 @@ class WorkerOrders:
     @cached_property
     def _workers(self) -> dict[object, Sequence[Row]]:
         workers = (rows for result in self._results for rows in rows_by_worker(result))
-        return {(rows[0].run, rows[0].worker, rows[0].key[1:]): rows for rows in workers}
+        return {(rows[0].run, rows[0].worker, rows[0].part_key): rows for rows in workers}
 
     def _ran_before(self, row: Row) -> list[str]:
-        rows = self._workers.get((row.run, row.worker, row.key[1:]), ())
+        rows = self._workers.get((row.run, row.worker, row.part_key), ())
         start = row.start or 0
         return [other.id for other in rows if (other.start or 0) < start and other.id != row.id]
 

@@ -14,7 +14,6 @@ from nox_tiers.project.paths import PathIndex, file_of
 from nox_tiers.results.history.files import FORMAT
 from nox_tiers.results.history.format import Failure, MachineTime, Summary
 from nox_tiers.results.outcomes import FAILED_ONCE, FAILING, PASSING
-from nox_tiers.results.rerun import is_of_whole_part
 from nox_tiers.results.result import Result, Row, Run, RunInfo
 
 _MOST_FAILURES = 200  # A run with more is broken, and says nothing about flaky tests.
@@ -32,7 +31,7 @@ def is_whole(result: Result, *, is_build: bool = False) -> bool:
         return False
     for run in result.runs:
         info = run.info
-        if info.paths or info.filters or info.swaps or info.held:
+        if info.is_narrowed_by_user or info.swaps or info.held:
             return False
         if any(part.held for part in run.digests):
             return False
@@ -143,13 +142,13 @@ def passing_in(result: Result, failures: Sequence[Row]) -> Iterator[Row]:
     passed_files: dict[tuple[str, ...], set[str]] = {}
     for row in result.tests:
         if row.outcome in PASSING:
-            passed_files.setdefault(row.key[1:4], set()).add(file_of(row.id))
+            passed_files.setdefault(row.job_key, set()).add(file_of(row.id))
     files_by_job = {job: PathIndex(files) for job, files in passed_files.items()}
     for failure in failures:
-        files = files_by_job.get(failure.key[1:4], PathIndex(()))
+        files = files_by_job.get(failure.job_key, PathIndex(()))
         if outcome := outcomes.get(failure.key[:4]):
             passes = outcome in PASSING
-        elif is_of_whole_part(failure):
+        elif failure.is_of_whole_part:
             passes = bool(files)
         else:
             passes = "::" not in failure.id and bool(files.under(failure.id))

@@ -24,7 +24,7 @@ from nox_tiers.results.history.trend_format import (
 )
 from nox_tiers.results.outcomes import FAILED_ONCE, FAILING, PASSING
 from nox_tiers.results.owners import Owners
-from nox_tiers.results.result import Result, Row, Run
+from nox_tiers.results.result import Row, Run
 
 # A tier jumps at a run if the median of _WINDOW runs, from that one on, is _JUMP times the median
 # of the _WINDOW runs before it, and _LEAST_JUMP_SECONDS more. On each side, at least _FEWEST runs
@@ -78,8 +78,8 @@ def _failing(tier: str, summaries: Mapping[str, Summary], read: Read) -> Iterato
     results = read(names[-_MOST_PARTIAL_RESULTS:])
     failures: dict[Hashable, tuple[Row, str]] = {}
     # A build's result must come after the failed attempts of its jobs, which are stored separately.
-    for name, result in sorted(results.items(), key=lambda item: _last_start(item[1])):
-        if any(run.info.paths or run.info.filters or run.info.swaps for run in result.runs):
+    for name, result in sorted(results.items(), key=lambda item: item[1].last_start):
+        if any(run.info.is_narrowed_by_user or run.info.swaps for run in result.runs):
             continue  # A user narrowed this run by hand, or tried another model.
         for row in passing_in(result, [row for row, _ in failures.values()]):
             del failures[row.key[:4]]
@@ -90,10 +90,6 @@ def _failing(tier: str, summaries: Mapping[str, Summary], read: Read) -> Iterato
     passes = last_passes([row for row, _ in failures.values()], summaries, read)
     for test, commit in failed_at.items():
         yield Failing(test, tier, commit, passes.get(test, ""))
-
-
-def _last_start(result: Result) -> float:
-    return max((run.info.began for run in result.runs), default=0.0)
 
 
 def _shadow_savings(summaries: Iterable[Summary]) -> ShadowSavings | None:

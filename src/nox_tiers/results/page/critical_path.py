@@ -103,7 +103,7 @@ def _describe_tests(result: Result, span: Span, work: Work) -> str:
     first, stop = (bisect_left(work.tests, edge, key=start_of) for edge in (span.start, span.end))
     if not (rows := [result.tests[index] for index in work.tests[first:stop]]):
         return ""
-    fixtures = sum(row.fixture_seconds + row.session_seconds for row in rows)
+    fixtures = sum(row.shared_seconds for row in rows)
     shared = f", {show_duration(fixtures)} in fixtures" if fixtures >= _NOTICEABLE_SECONDS else ""
     return count_of(len(rows), "test") + shared
 

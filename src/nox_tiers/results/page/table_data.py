@@ -116,7 +116,7 @@ def _earlier_attempts(row: Row) -> str:
 
 
 def _fixture_seconds(row: Row) -> float:
-    return round(row.fixture_seconds + row.session_seconds, 3) or 0  # "0" is shorter than "0.0".
+    return round(row.shared_seconds, 3) or 0  # "0" is shorter than "0.0".
 
 
 def _seconds_of_all_attempts(row: Row) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -19,7 +20,8 @@ from nox_tiers.wording import listing
 
 _PROGRESS_SECONDS = 60
 _SHORT_COLLECTION_SECONDS = 3.0  # A collection that is quicker than this gets no line in a log.
-_LONGEST_SHOWN = 3
+_MOST_RUNNING_SHOWN = 3
+_LINE_AND_ENDING = re.compile(r"([^\r\n]*)(\r?\n|\r|\Z)")
 
 
 class Doing(NamedTuple):
@@ -152,12 +154,12 @@ class Lines:
             facts.append(board.describe_collection(now))
         workers = sorted(board.workers.values(), key=lambda doing: doing.since)
         if running := [_with_time(doing, now) for doing in workers]:
-            facts.append(f"running {listing(running, _LONGEST_SHOWN)}")
+            facts.append(f"running {listing(running, _MOST_RUNNING_SHOWN)}")
         return "; ".join([*facts, *map(one_line, board.waits.values())])
 
     def row(self, row: Row) -> None:
         is_news = row.outcome != "not_run" and not row.resumed
-        lists_all = self.board.verbosity.get(row.key[1:], 0) >= self.least_verbosity
+        lists_all = self.board.verbosity.get(row.part_key, 0) >= self.least_verbosity
         if is_news and (lists_all or row.outcome in FAILED_ONCE):
             self.say_row(row)
 
@@ -178,7 +180,7 @@ class Lines:
 
 
 class WithoutRows(Lines):
-    """Prints only messages. More would bury a search's findings, or disturb a debugger's prompt."""
+    """Prints only messages, for --find-polluter and --pdb, where more would be in the way."""
 
     def tick(self, now: float) -> None:
         pass
@@ -196,3 +198,38 @@ class Silent(WithoutRows):
     def tick(self, now: float) -> None:
         if sys.stderr.isatty():
             self._show_collection(now)
+
+
+class CiLines(Lines):
+    """Prints the output of scripts too, because a CI job's files cannot be opened until it ends."""
+
+    def __init__(self, board: Board) -> None:
+        super().__init__(board)
+        self._unfinished: str | None = None  # The script whose last line has not ended yet.
+
+    def say(self, text: str) -> None:
+        self._finish_line()
+        super().say(text)
+
+    def script_output(self, script: str, text: str) -> None:
+        """Print a script's output, with the script's name in the margin of each line.
+
+        The margin also keeps a CI service from reading a line as a heading.
+        """
+        if self._unfinished != script:
+            self._finish_line()
+        shown = []
+        for line, ending in filter(any, _LINE_AND_ENDING.findall(text)):
+            margin = "" if self._unfinished else f"  {one_line(script, 40)} | "
+            shown.append(margin + printable(line) + ending[-1:])
+            self._unfinished = None if ending else script
+        self.output("".join(shown))
+
+    def _finish_line(self) -> None:
+        if self._unfinished:
+            self._unfinished = None
+            self.output("\n")
+
+    def close(self) -> None:
+        self._finish_line()
+        super().close()

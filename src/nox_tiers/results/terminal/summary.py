@@ -19,8 +19,7 @@ from nox_tiers.results import comparing
 from nox_tiers.results.junit import headline
 from nox_tiers.results.outcomes import FAILING, Outcome
 from nox_tiers.results.rerun import RerunCommands, met_breakpoint, named_suite
-from nox_tiers.results.result import Result, Row, SuiteTime, TierTime
-from nox_tiers.results.terminal.build import lines_of_steps, time_and_cost
+from nox_tiers.results.result import BuildEnd, Result, Row, SuiteTime, TierTime
 from nox_tiers.results.terminal.failure_text import LONGEST_MESSAGE, error_line, with_error_last
 from nox_tiers.results.verdict import is_over, over_budget
 from nox_tiers.results.workers import after_others
@@ -95,11 +94,11 @@ def failures(
 
 def _log_of(row: Row, folder: Path) -> Path | None:
     """Return the log of the row's worker, or else that of its setup or its collection."""
-    part = slug(*row.key[1:4], str(row.part))
+    part = slug(*row.job_key, str(row.part))
     if row.worker:
         names = [row.worker]
     elif row.id == f"{row.suite}::setup":
-        names = [f"{slug(*row.key[1:4])}-setup"]
+        names = [f"{slug(*row.job_key)}-setup"]
     else:
         names = [f"{part}-collect-{slug(row.id)}", f"{part}-collect", part]
     names = [*(log_of_job(row.run, name) for name in names), *names]
@@ -260,7 +259,7 @@ def clocks_with_counts(
     """Yield each tier, the counts of its outcomes in words, and the same for each of its jobs."""
     by_job: dict[tuple[str, str, str], list[Row]] = {}
     for row in result.tests:
-        by_job.setdefault(row.key[1:4], []).append(row)
+        by_job.setdefault(row.job_key, []).append(row)
     for tier in result.tiers:
         jobs = [
             (suite, counts(by_job.get((suite.tier, suite.name, suite.hardware), ())))
@@ -280,6 +279,33 @@ def clock_table(result: Result) -> str:
         if footnote := beside_the_clock(tier):
             footnotes.append(f"{one_line(tier.name)}: {footnote}")
     return "\n".join([table(lines, right=(2, 3, 4)), *footnotes]) if result.tiers else ""
+
+
+def time_and_cost(build: BuildEnd) -> str:
+    facts = []
+    if build.seconds is not None:
+        facts.append(f"took {show_duration(build.seconds)} from its plan to this verdict")
+    if build.machine_seconds:
+        facts.append(f"used {show_duration(build.machine_seconds)} of machine time")
+    if build.cost is not None:
+        facts.append(f"cost {build.cost:,.2f} at the prices in sessions/")
+    if len(facts) > 1:
+        facts[-1] = f"and {facts[-1]}"
+    return f"The build {', '.join(facts)}." if facts else ""
+
+
+def lines_of_steps(build: BuildEnd) -> Iterator[str]:
+    """Yield a line for each step that went wrong, and each raw step that jobs waited for."""
+    chains: dict[float, list[str]] = {}  # The raw steps of one chain all have its whole time.
+    for end in build.steps:
+        if end.detail:
+            excuse = ", which its soft_fail allows" if end.ending == "excused" else ""
+            yield f"{end.key} {end.detail}{excuse}"
+        elif end.seconds is not None:
+            chains.setdefault(end.seconds, []).append(end.key)
+    for seconds, keys in chains.items():
+        steps = keys[0] if len(keys) == 1 else f"{', '.join(keys[:-1])} and {keys[-1]} together"
+        yield f"{steps} took up to {show_duration(seconds)}, which tests had to wait for"
 
 
 def last_line(result: Result) -> str:
