@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -20,19 +20,19 @@ Read = Sequence[tuple[Declaration, Fields]]
 
 def check_names(project: Project, read: Read, mistakes: Mistakes) -> None:
     """Report each reference to a tier, suite, group, model or environment that is not declared."""
+    references: dict[str, tuple[str, Collection[str]]] = {
+        "includes": ("suite", project.suites),
+        "after": ("suite", project.suites),
+        "tiers": ("tier", project.tiers),
+        "hardware": ("hardware group", project.hardware),
+        "models": ("model", project.models),
+        "environment": ("environment", project.environments),
+        "cluster": ("cluster", project.clusters),
+    }
     for declaration, fields in read:
-        is_tier = isinstance(declaration, declarations.Tier)
-        for field, kind, known in (
-            ("includes", "tier", project.tiers)
-            if is_tier
-            else ("includes", "suite", project.suites),
-            ("after", "suite", project.suites),
-            ("tiers", "tier", project.tiers),
-            ("hardware", "hardware group", project.hardware),
-            ("models", "model", project.models),
-            ("environment", "environment", project.environments),
-            ("cluster", "cluster", project.clusters),
-        ):
+        for field, (kind, known) in references.items():
+            if field == "includes" and isinstance(declaration, declarations.Tier):
+                kind, known = references["tiers"]
             for name in _names_in(declaration, field, fields):
                 if name not in known:
                     cause = f'there is no {kind} "{name}"; {suggest(name, known)}'
@@ -102,7 +102,7 @@ def check_suites(project: Project, mistakes: Mistakes) -> None:
 
 
 def check_clusters(project: Project, mistakes: Mistakes) -> None:
-    """Report options for Slurm that no Slurm would ever get."""
+    """Report a group that has options for Slurm, but no cluster that uses Slurm."""
     for group in project.hardware.values():
         cluster = project.clusters.get(group.cluster or "")
         if group.slurm and not group.cluster:
@@ -124,6 +124,7 @@ def _chosen_group(project: Project, target: TargetSpec) -> str:
 def check_paths(root: Path, read: Read, mistakes: Mistakes, *, locking: bool) -> None:
     """Report each declared path that matches no file."""
     unchecked = _declarations_with_setup(read)
+    writers = {"lock": "uv lock"} if locking else {"constraints": "nox -s lock", "lock": "uv lock"}
     for declaration, fields in read:
         if id(declaration) in unchecked:
             continue
@@ -136,12 +137,10 @@ def check_paths(root: Path, read: Read, mistakes: Mistakes, *, locking: bool) ->
         for field, path in paths:
             if not exists(root, path):
                 mistakes.add(declaration, field, f'"{path}" matches nothing; {nearest(root, path)}')
-        if (pins := fields.get("constraints")) and not locking and not (root / pins).is_file():
-            cause = f'there is no file "{pins}"; correct the path, or write it with `nox -s lock`'
-            mistakes.add(declaration, "constraints", cause)
-        if (lock := fields.get("lock")) and not (root / lock).is_file():
-            cause = f'there is no file "{lock}"; correct the path, or write it with `uv lock`'
-            mistakes.add(declaration, "lock", cause)
+        for field, tool in writers.items():
+            if (file := fields.get(field)) and not (root / file).is_file():
+                cause = f'there is no file "{file}"; correct the path, or write it with `{tool}`'
+                mistakes.add(declaration, field, cause)
 
 
 def _declarations_with_setup(read: Read) -> set[int]:

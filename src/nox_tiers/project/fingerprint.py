@@ -132,7 +132,7 @@ def is_in_code_digest(top: Path, untracked: str, endings: tuple[str, ...] = _COD
 
     git lists a nested repository as one name that ends in a slash, and that counts too.
     """
-    # The added letters make such a name's last folder one of the parents.
+    # With a file name added, the last folder of such a name is among the parents too.
     folders = (top / folder for folder in Path(untracked + "file").parents if folder.name)
     return untracked.endswith((*endings, "/")) and not any(map(_is_generated, folders))
 

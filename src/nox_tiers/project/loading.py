@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 import linecache
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,6 +27,7 @@ S = TypeVar("S")
 
 _PACKAGE = "sessions"
 _SESSION_KINDS = ("Tier", "Hardware", "Suite")
+_HOW_TO_KEEP = "assign it to a name of its own, or add it to a list"
 _FIRST_TIER = 'write this in sessions/tiers.py: `from nox_tiers import Tier`, `l2 = Tier("l2")`'
 
 
@@ -107,23 +110,58 @@ def _import_declarations(root: Path, mistakes: Mistakes) -> tuple[list[Declarati
         for file in folder.rglob("*.py")
         if not any(part.startswith(".") for part in file.relative_to(folder).parts)
     )
-    kept: set[int] = set()
-    all_imported = True
+    variables: dict[str, Mapping[str, object]] = {}  # Each module's variables, by its file.
     with _importable(root), recording() as written:
         for file in files:
             parts = file.relative_to(root).with_suffix("").parts
             try:
                 module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
             except (Exception, SystemExit) as error:
-                all_imported = False
                 mistakes.at(_origin_of(error, file), _explain(error))
             else:
-                kept.update(_declarations_among(vars(module).values(), set()))
+                variables[str(file)] = vars(module)
+    kept = set(_declarations_among(variables.values(), set()))
     for declaration in written:
-        line = linecache.getline(*declaration._origin)
-        if id(declaration) not in kept and line.startswith(f"{type(declaration).__name__}("):
-            mistakes.add(declaration, None, "this would be ignored; assign it to a name: x = ...")
+        if id(declaration) in kept:
+            continue
+        if _is_never_assigned(declaration):
+            mistakes.add(declaration, None, f"this would be ignored; {_HOW_TO_KEEP}")
+        elif name := _variable_lost_by(declaration, variables.get(declaration._origin.file, {})):
+            cause = f"this would be ignored, since {name} is assigned again"
+            mistakes.add(declaration, None, f"{cause}; {_HOW_TO_KEEP}")
+    all_imported = len(variables) == len(files)
     return [declaration for declaration in written if id(declaration) in kept], all_imported
+
+
+def _is_never_assigned(declaration: Declaration) -> bool:
+    """Return whether the declaration is a statement by itself, as in `Tier("l2")`."""
+    file, number = declaration._origin
+    line, call = linecache.getline(file, number), rf"(\w+\.)?{type(declaration).__name__}\("
+    if re.match(call, line):
+        return True
+    is_part_of_suite = isinstance(declaration, types.Pytest | types.Command | types.Target)
+    if is_part_of_suite or not re.match(call, line.lstrip()):
+        return False
+    # An indented call may be the body of a loop, or else only an item of a list.
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    return any(isinstance(node, ast.Expr) and node.lineno == number for node in nodes)
+
+
+def _variable_lost_by(declaration: Declaration, variables: Mapping[str, object]) -> str | None:
+    """Return the suite's variable, if a loop or a copied line has given it to another suite.
+
+    Those tests would never run. But a suite may be replaced on purpose, as under an `if`.
+    """
+    line = linecache.getline(*declaration._origin)
+    assignment = re.match(r"\s*(\w+) *= *(\w+\.)?Suite\(", line)
+    if not assignment or not isinstance(declaration, types.Suite):
+        return None
+    other = variables.get(assignment[1])
+    if not isinstance(other, types.Suite) or other.name == declaration.name:
+        return None
+    is_in_loop = other._origin == declaration._origin
+    is_copy = line == line.lstrip() and linecache.getline(*other._origin).startswith(assignment[0])
+    return assignment[1] if is_in_loop or is_copy else None
 
 
 @contextmanager
@@ -135,6 +173,7 @@ def _importable(root: Path) -> Iterator[None]:
         package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
         package.__path__ = [str(root / _PACKAGE)]
     importlib.invalidate_caches()
+    linecache.checkcache()
     sys.path.insert(0, str(root))
     try:
         yield
@@ -149,9 +188,8 @@ def _declarations_among(values: Iterable[object], seen: set[int]) -> Iterator[in
             yield id(value)
         elif isinstance(value, list | tuple | set | frozenset | dict) and id(value) not in seen:
             seen.add(id(value))
-            yield from _declarations_among(
-                value.values() if isinstance(value, Mapping) else value, seen
-            )
+            members = value.values() if isinstance(value, dict) else value
+            yield from _declarations_among(members, seen)
 
 
 def _origin_of(error: BaseException, file: Path) -> Origin:

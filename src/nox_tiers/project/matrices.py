@@ -1,4 +1,7 @@
-"""Turns each matrix into ordinary suites: one for each cell, and one that includes them."""
+"""Turning each matrix, which is a suite with a list of environments, into ordinary suites.
+
+There is one suite, called a cell, for each environment. The matrix itself then only includes them.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +64,10 @@ def _problems_of(suite: SuiteSpec) -> Iterator[str]:
 
 
 def _cell(suite: SuiteSpec, environment: str, declared: Mapping[str, SuiteSpec]) -> SuiteSpec:
-    """Return one cell. Of an included matrix that has the same environment, it takes that cell."""
+    """Return the suite's cell for one environment.
+
+    If the suite includes a matrix with that environment, the cell includes only that matrix's cell.
+    """
     includes = tuple(
         f"{name}-{environment}"
         if name in declared and environment in declared[name].matrix

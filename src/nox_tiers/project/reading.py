@@ -29,7 +29,7 @@ _READERS: dict[str, Callable[[object], object]] = {
         ("image", values.image),
         ("python", values.python),
         ("groups extras", values.words),
-        ("owners", values.owners),
+        ("owners", values.list_of(values.trimmed)),
         ("cost", values.price),
         ("url", values.url),
         ("environment cluster", values.reference),

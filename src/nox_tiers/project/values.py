@@ -44,6 +44,10 @@ def trimmed(value: object) -> str:
     return text(value).strip()
 
 
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def runners(value: object) -> tuple[str | None, tuple[str, ...]]:
     """Read GitHub's `runs-on`. Return the runner group, if there is one, and the labels."""
     if not isinstance(value, Mapping):
@@ -86,7 +90,7 @@ def python(value: object) -> str:
             "an Environment has one Python; declare one for each, and list them in "
             "Suite(environment=[...])"
         )
-    written = name(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    written = name(_path_as_text(value))
     if not re.fullmatch(r"[\w.+-]+|.*[/<>=].*", written):
         raise ValueError(f'{value!r} is no version, name or path of a Python; write it as "3.12"')
     if version := re.fullmatch(r"[a-zA-Z]*(\d)\.(\d+)(\.\d+)?", written):
@@ -121,12 +125,8 @@ def environments(value: object) -> str | tuple[str, ...]:
     return names
 
 
-def owners(value: object) -> tuple[str, ...]:
-    return tuple(map(trimmed, items(value)))
-
-
 def url(value: object) -> str:
-    return trimmed(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return trimmed(_path_as_text(value))
 
 
 def price(value: object) -> float:
@@ -158,8 +158,7 @@ def reference(value: object) -> str:
 
 
 def path(value: object) -> str:
-    written = text(os.fspath(value) if isinstance(value, os.PathLike) else value).strip()
-    place, separator, names = written.partition("::")
+    place, separator, names = trimmed(_path_as_text(value)).partition("::")
     return posixpath.normpath(place.replace("\\", "/")) + separator + names
 
 
@@ -215,7 +214,7 @@ def ssh_host(value: object) -> str:
 
 
 def remote_folder(value: object) -> str:
-    folder = trimmed(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    folder = trimmed(_path_as_text(value))
     if not folder.startswith(("/", "~", "$")):
         raise ValueError(f'{value!r} is relative; start it with "/", "~/" or a variable there')
     return folder

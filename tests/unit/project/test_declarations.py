@@ -124,8 +124,34 @@ def test_all_mistakes_come_at_once_in_the_order_written(project):
     assert places == [*(f"ci.py:{line}" for line in (2, 2, 4, 4, 6, 7)), "more.py:2"]
 
 
-def test_a_declaration_that_is_not_assigned_is_not_silently_dropped(project):
-    assert "assign" in mistakes(project, 'Tier("l3")')[0]
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Tier("l3")',
+        'import nox_tiers\nnox_tiers.Tier("l3")',
+        'for name in ["a"]:\n    Suite(\n        name,\n    )',
+        'for name in "ab":\n    suite = Suite(name)',
+        'suite = Suite("a")\nsuite = Suite("b")',
+    ],
+)
+def test_a_declaration_that_no_variable_has_is_not_silently_dropped(project, text):
+    [mistake] = mistakes(project, text)
+    assert "this would be ignored" in mistake
+    assert "assign it to a name" in mistake
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'suite = Suite("a")\nif True:\n    suite = Suite("b")',
+        'suite = Suite("b", budget="1m")\nsuite = Suite("b")',
+        'from dataclasses import replace\nsuite = Suite("a")\nsuite = replace(suite, name="b")',
+        'suites = [\n    Suite("a"),\n    Suite("b"),\n][1:]',
+        'suites = []\nfor name in "b":\n    suite = Suite(name)\n    suites.append(suite)',
+    ],
+)
+def test_a_declaration_may_be_dropped_on_purpose(project, text):
+    assert list(load(project, text).suites) == ["eagle", "b"]
 
 
 def test_a_project_with_no_tier_is_told_what_to_write(project):
