@@ -10,6 +10,7 @@ from nox_tiers.errors import UserError
 
 # In a traceback, pytest starts the line that raised with ">", and the lines of the error with "E".
 _ERROR = re.compile(r"^(?:>.{0,200}\n(?: .{0,200}\n){0,3})?(?:E(?: .*)?$\n?)+", re.MULTILINE)
+_FIRST_LINE_OF_ERROR = re.compile(r"^E +(\S.*)(?:\nE(?: .*)?$)*", re.MULTILINE)
 CAPTURED = "\n\n--- Captured "  # In a failure's message, this ends the traceback.
 SHOWN_BY_DEBUGGER = "The debugger has shown this failure."
 _GAP_NOTICE = re.compile(r"\n\[(\d[\d,]{0,14}) characters left out\]\n")
@@ -41,6 +42,15 @@ def suggest(name: str, known: Collection[str]) -> str:
 def check_name(option: str, name: str, known: Collection[str]) -> None:
     if name not in known:
         raise UserError(f'{option}: "{name}" is not declared; {suggest(name, known)}')
+
+
+def raised_error(message: str) -> str | None:
+    """Return the first line of the error with which pytest's traceback ends, if it has one.
+
+    In a chain of exceptions, the last is the one that was raised.
+    """
+    errors = _FIRST_LINE_OF_ERROR.findall(message.partition(CAPTURED)[0])
+    return str(errors[-1]) if errors else None
 
 
 def shorten(text: str, most: int) -> str:

@@ -82,7 +82,7 @@ def _why_incomplete(shares: Sequence[tuple[Run, Covered]], rows: Sequence[Row]) 
 
 
 def _percent(shares: Sequence[Covered]) -> float:
-    """Return the coverage of the shares together. A line is missing only if all missed it."""
+    """Return the coverage of the runs together. A line is missing only if all missed it."""
     totals: dict[str, int] = {}
     missing: dict[str, set[str]] = {}
     for covered in shares:

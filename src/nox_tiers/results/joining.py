@@ -36,15 +36,10 @@ def merge(
 
     A build's verdict passes `held_suites`, which are the suites with a step that did not run.
     """
-    repeated_by = _repeats(results)
+    with_repeats = _with_repeats(results)
+    latest = [result for result, repeat in with_repeats if not repeat]
     # A result that was repeated gives only its rows, so that a failure in it is not forgotten.
-    latest, with_rows = [], []
-    for result in _oldest_first(results):
-        repeat = repeated_by.get(id(result))
-        if not repeat:
-            latest.append(result)
-        if not repeat or not _is_outdated(result, repeat):
-            with_rows.append(result)
+    with_rows = [old for old, repeat in with_repeats if not repeat or not _is_outdated(old, repeat)]
     runs = list({run.info.id: run for result in latest for run in result.runs}.values())
     every_run = [run for result in with_rows for run in result.runs]
     all_faults = [
@@ -58,7 +53,8 @@ def merge(
     repeated = {run.info.id for run in every_run} - {run.info.id for run in runs}
     rows = [carried(row) if row.run in repeated else row for row in _rows_of(with_rows)]
     notes = [note for result in latest for note in result.notes]
-    if not all_faults and (len(runs) > 1 or held_suites is not None):
+    is_build = held_suites is not None
+    if not all_faults and (len(runs) > 1 or is_build):
         notes = [note for note in notes if note != FLOOR_WAITS]
         for finding in judge_joined_floors(runs, rows, held_suites or ()):
             if isinstance(finding, Fault):
@@ -74,17 +70,12 @@ def merge(
 
 def latest_attempts(results: Sequence[Result]) -> list[Result]:
     """Return the results whose work no later result has repeated, the oldest first."""
-    repeated_by = _repeats(results)
-    return [result for result in _oldest_first(results) if id(result) not in repeated_by]
+    return [result for result, repeat in _with_repeats(results) if not repeat]
 
 
 def carried(row: Row) -> Row:
     """Return the row, marked as coming from an earlier run."""
     return replace(row, resumed=True, start=None)
-
-
-def _oldest_first(results: Sequence[Result]) -> list[Result]:
-    return sorted(results, key=lambda result: result.last_start)
 
 
 def _disagreement_faults(runs: Sequence[Run]) -> Iterator[Fault]:
@@ -143,10 +134,10 @@ def _rows_of(results: Sequence[Result]) -> list[Row]:
     return rows.all()
 
 
-def _repeats(results: Sequence[Result]) -> dict[int, Run]:
-    """Find the results whose work was all done again later.
+def _with_repeats(results: Sequence[Result]) -> list[tuple[Result, Run | None]]:
+    """Return the results, the oldest first, each with a later run that did its work again.
 
-    Each is given by its `id()`, with one of the runs that did the work again.
+    A result has None if any of its work was not done again.
     """
     later: dict[tuple[object, ...], list[Run]] = {}  # The keys are a job and a shard.
 
@@ -155,15 +146,15 @@ def _repeats(results: Sequence[Result]) -> dict[int, Run]:
         candidates = (*later.get((job, old.shard), ()), *later.get((job, _UNSHARDED), ()))
         return next((new for new in candidates if _does_again(new.info, old)), None)
 
-    repeated_by = {}
-    for result in reversed(_oldest_first(results)):
+    oldest_first = sorted(results, key=lambda result: result.last_start)
+    pairs = []
+    for result in reversed(oldest_first):
         repeats = [repeat_of(run.info) for run in result.runs]
-        if repeats and all(repeats) and repeats[0]:
-            repeated_by[id(result)] = repeats[0]
+        pairs.append((result, repeats[0] if repeats and all(repeats) else None))
         for run in result.runs:
             for job in run.info.job_keys or [None]:
                 later.setdefault((job, run.info.shard), []).append(run)
-    return repeated_by
+    return pairs[::-1]
 
 
 def _does_again(new: RunInfo, old: RunInfo) -> bool:

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from nox_tiers.results.outcomes import MEANINGS
 from nox_tiers.results.result import Result, Row
 from nox_tiers.terminal_text import printable
+from nox_tiers.wording import raised_error
 
 
 def junit_xml(result: Result) -> str:
     jobs: dict[tuple[str, str, str], list[Row]] = {}
     for row in result.tests:
-        jobs.setdefault((row.tier, row.suite, row.hardware), []).append(row)
+        jobs.setdefault(row.job_key, []).append(row)
     root = Element("testsuites", name="nox-tiers")
     for key, rows in jobs.items():
         suite = SubElement(root, "testsuite", name=_text("/".join(key)))
         suite.extend([_case(row) for row in rows])
     has_red_case = any(MEANINGS[row.outcome].junit in ("failure", "error") for row in result.tests)
     if result.status != "passed" and not has_red_case:  # The file must not look green.
-        case = SubElement(
-            SubElement(root, "testsuite", name="nox-tiers"),
-            "testcase",
-            classname="nox-tiers",
-            name="run",
-            time="0",
-        )
+        suite = SubElement(root, "testsuite", name="nox-tiers")
+        case = SubElement(suite, "testcase", classname="nox-tiers", name="run", time="0")
         SubElement(case, "error", type=result.status, message=_text(result.reason))
     for element in (*root, root):
         cases = list(element.iter("testcase"))
@@ -67,9 +62,8 @@ def _case(row: Row) -> Element:
 
 
 def headline(message: str) -> str:
-    """Return the one line that best says what went wrong. pytest marks such lines with an E."""
-    marked = re.search(r"^E\s+(.*)", message, re.MULTILINE)
-    return (marked[1] if marked else message.strip().partition("\n")[0])[:500]
+    """Return the one line that best says what went wrong."""
+    return (raised_error(message) or message.strip().partition("\n")[0])[:500]
 
 
 def _text(text: str) -> str:

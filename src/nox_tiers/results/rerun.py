@@ -36,6 +36,11 @@ def named_suite(row: Row) -> str:
     return "" if (row.suite, row.hardware) == (ALL_TESTS.name, AS_FOUND.name) else row.suite
 
 
+def for_whole_suite(row: Row) -> Row:
+    """Return a copy of the row whose commands run its whole suite."""
+    return replace(row, id=f"{row.suite}::part {row.part}")
+
+
 def met_breakpoint(row: Row) -> bool:
     """Return whether the test failed because it entered a debugger that nobody could type into."""
     return bool(_DEBUGGER_QUIT.search(row.message.partition(CAPTURED)[0]))
@@ -48,9 +53,8 @@ def plain_pytest(part: Part, ids: Sequence[str]) -> str:
     if part.marks:  # They replace any -m in the project's addopts, which might deselect the tests.
         words += ["-m", " and ".join(f"({marks})" for marks in part.marks)]
     for stored_id in ids:
-        test = re.sub(
-            r"#\d+$", "", selectable_path(stored_id)
-        )  # We number the tests that share an id.
+        # Tests that share an id have a number after it, which pytest does not know.
+        test = re.sub(r"#\d+$", "", selectable_path(stored_id))
         file = file_of(test)
         words.append(posixpath.relpath(file, part.cwd) + test.removeprefix(file))
     variables = [f"{name}={quote(value)}" for name, value in part.env.items()]
@@ -79,13 +83,10 @@ class RerunCommands:
     def on_cluster(self, row: Row) -> str | None:
         """Return the command that runs the row on its group's cluster, if that would help."""
         info, cluster = self._runs.get(row.job_key), self._clusters.get(row.job_key)
-        if (
-            not (info and cluster)
-            or info.cluster
-            or not (info.step or row.outcome == "unavailable")
-        ):
+        if not info or not cluster or info.cluster:
             return None
-        return self.command(row, "--on", cluster)
+        may_lack_the_machine = info.step or row.outcome == "unavailable"
+        return self.command(row, "--on", cluster) if may_lack_the_machine else None
 
     def how_to_get_a_prompt(self, row: Row) -> str:
         """Say how to stop at the row's breakpoint. --pdb gives the terminal only to a worker."""
@@ -97,7 +98,7 @@ class RerunCommands:
 
     def serially(self, row: Row) -> str:
         """Return the command that runs the row's whole suite, one test at a time."""
-        return self.command(replace(row, id=f"{row.suite}::part {row.part}"), "--serial")
+        return self.command(for_whole_suite(row), "--serial")
 
     def until_fail(self, row: Row) -> str:
         return self.command(row, "--until-fail", "20")

@@ -105,7 +105,7 @@ class Rows:
         for test, (row, old_run) in list(rows.items()):
             if row.attempts or ("::" in test and test not in whole_parts):
                 continue
-            # The split is not compared, because tests that were not collected were not in it.
+            # Only the shard is compared. The split has changed, since it lacked this file's tests.
             is_retry = covers_shard(run, row.failed_in[:2] if row.failed_in else None)
             if row.outcome in FAILING and (run.is_narrowed or not is_retry):
                 continue

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 
 from nox_tiers.project.paths import file_of
 from nox_tiers.results.outcomes import FAILING
-from nox_tiers.results.result import PartKey, Result, Row, RowKey
+from nox_tiers.results.result import EarlierAttempt, PartKey, Result, Row, RowKey
+
+Workers = dict[Hashable, list[Row]]  # Each worker's rows, under the key that `worker_of` gives.
 
 
-def rows_by_worker(result: Result) -> list[tuple[Row, ...]]:
+def worker_of(row: Row) -> Hashable:
+    return row.run, row.worker, row.part_key
+
+
+def rows_by_worker(result: Result) -> Workers:
     """Return each worker's rows in order of time. Rows that were carried forward are left out.
 
     A test with several attempts appears once, in the worker that `placed` chooses.
     """
-    workers: dict[object, list[Row]] = {}
+    workers: Workers = {}
     rows = (placed(row) for row in result.tests if row.worker and row.start is not None)
     for row in sorted(rows, key=lambda row: row.start or 0.0):
-        workers.setdefault((row.run, row.worker, row.part_key), []).append(row)
-    return [tuple(rows) for rows in workers.values()]
+        workers.setdefault(worker_of(row), []).append(row)
+    return workers
 
 
 def placed(row: Row) -> Row:
@@ -41,7 +48,7 @@ def with_unrun(result: Result) -> list[tuple[Row, ...]]:
     Such a test goes last in the last worker of its file, or else in a new worker. A killed run does
     not record where a test hung, and that is the likeliest place.
     """
-    workers = [list(rows) for rows in rows_by_worker(result)]
+    workers = list(rows_by_worker(result).values())
     ran = [(row, worker) for worker in workers for row in worker]
     ran.sort(key=lambda pair: pair[0].start or 0)
     last_workers = {(file_of(row.id), row.part_key): worker for row, worker in ran}
@@ -63,4 +70,32 @@ def with_unrun(result: Result) -> list[tuple[Row, ...]]:
 
 def after_others(result: Result) -> set[RowKey]:
     """Return the tests that were not the first in their worker, and so may have been polluted."""
-    return {row.key for rows in rows_by_worker(result) for row in rows[1:]}
+    return {row.key for rows in rows_by_worker(result).values() for row in rows[1:]}
+
+
+@dataclass
+class Work:
+    """What one worker ran. A test is given by the index of its row in the result."""
+
+    tests: list[int] = field(default_factory=list)  # These are in order of time.
+    attempts: list[tuple[int, EarlierAttempt]] = field(default_factory=list)  # These were replaced.
+
+
+WorkByWorker = dict[tuple[str, str | None], Work]  # The keys are a run's id and a worker's name.
+
+
+def work_by_worker(result: Result) -> WorkByWorker:
+    """Return all attempts of each worker, as the page draws them."""
+    only_run = result.runs[0].info.id if len(result.runs) == 1 else ""
+    by_worker: WorkByWorker = {}
+    for index, row in enumerate(result.tests):
+        if row.resumed:
+            continue
+        run = row.run or only_run
+        if row.worker and row.start is not None:
+            by_worker.setdefault((run, row.worker), Work()).tests.append(index)
+        for attempt in row.earlier:
+            by_worker.setdefault((run, attempt.worker), Work()).attempts.append((index, attempt))
+    for work in by_worker.values():
+        work.tests.sort(key=lambda index: result.tests[index].start or 0.0)
+    return by_worker

@@ -17,7 +17,7 @@ from nox_tiers.secrets.names import SHORTEST, URL_LOGIN, is_phrase
 HIDDEN = "[hidden]"
 
 # pytest cuts long values short, so pieces of a secret are hidden too. These are their lengths.
-_TELLING_PIECE = 10  # A piece this long is hidden wherever it appears.
+_TELLING_PIECE = 10  # A piece this long tells too much, and is hidden wherever it appears.
 _SHORTEST_PIECE = 4  # A start or an end this long is hidden if it touches pytest's "...".
 _PROBE = 5  # Pieces this long are looked up first, to see whether a telling piece may be near.
 
@@ -198,9 +198,8 @@ class _Pieces:
             if text[probe : probe + _PROBE] not in probes:
                 continue
             near = range(max(0, probe - step + 1), probe + 1)
-            if starts := [
-                start for start in near if text[start : start + _TELLING_PIECE] in telling
-            ]:
+            starts = [start for start in near if text[start : start + _TELLING_PIECE] in telling]
+            if starts:
                 yield starts[0], starts[-1] + _TELLING_PIECE
 
     def _beside_ellipses(self, text: str) -> Iterator[Span]:

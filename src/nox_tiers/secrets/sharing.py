@@ -48,9 +48,8 @@ class SharedSecrets:
         """Add the secrets that other processes have written to the file since the last call."""
         if (size := fstat(self.file).st_size) <= self._bytes_read:
             return
-        *lines, _unfinished = pread(self.file, size - self._bytes_read, self._bytes_read).split(
-            b"\n"
-        )
+        unread = pread(self.file, size - self._bytes_read, self._bytes_read)
+        *lines, _unfinished = unread.split(b"\n")
         for line in lines:
             self._bytes_read += len(line) + 1
             with suppress(ValueError):  # A full disk may have cut the line short.

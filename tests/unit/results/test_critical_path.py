@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nox_tiers.results.critical_path import critical_path, critical_paths
+from nox_tiers.results.page.critical_path import critical_path, critical_paths
 from nox_tiers.results.result import Run, RunInfo, Span, TierInfo
 from nox_tiers.results.verdict import judge
 

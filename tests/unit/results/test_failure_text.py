@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from support.made_results import made_result
 
+from nox_tiers.results.junit import headline
 from nox_tiers.results.terminal import summary
 from nox_tiers.results.terminal.failure_text import error_line
 
@@ -30,6 +31,11 @@ def text_of(**fields):
 )
 def test_the_line_above_the_verdict_has_the_error_that_ended_the_test(outcome, message, line):
     assert error_line(replace(ROW, outcome=outcome, message=message)) == line
+
+
+def test_junit_names_the_same_error_as_the_terminal():
+    assert headline(f"{CHAIN}\n\n--- Captured stdout call ---\nE   printed") == "ValueError: no a"
+    assert headline("Crashed.\n\n--- Captured stderr ---\nE 0101 a server's log") == "Crashed."
 
 
 def test_the_errors_above_the_verdict_fit_on_a_screen():

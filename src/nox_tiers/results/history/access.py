@@ -11,7 +11,8 @@ from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.project.fingerprint import has_edits
 from nox_tiers.project.git import default_branch, git, top_of
 from nox_tiers.project.specs import Project
-from nox_tiers.results.history.store import HistoryStore, NamedSnapshot
+from nox_tiers.results.history.format import Snapshot
+from nox_tiers.results.history.store import HistoryStore
 from nox_tiers.results.history.summaries import is_whole
 from nox_tiers.results.result import Result
 from nox_tiers.terminal_text import is_in_ci, warn
@@ -28,27 +29,25 @@ def store_of(project: Project) -> HistoryStore | None:
     return store
 
 
-def read_snapshot(
-    project: Project, snapshot: str | None = None, *, needed: bool = False
-) -> NamedSnapshot:
+def read_snapshot(project: Project, name: str | None = None, *, needed: bool = False) -> Snapshot:
     """Return the snapshot with this name, or the latest one if the name is None.
 
     An empty name means that the build was planned without one. A snapshot that cannot be read is
     a fault of the machine if it is `needed`, and otherwise counts as empty.
     """
-    if snapshot == "":
-        return NamedSnapshot()
+    if name == "":
+        return Snapshot()
     store = store_of(project)
-    if snapshot is None:
-        return store.latest_snapshot() if store else NamedSnapshot()
-    named = store.snapshot_named(snapshot) if store else None
-    if needed and not named:
+    if name is None:
+        return store.latest_snapshot() if store else Snapshot()
+    snapshot = store.snapshot_named(name) if store else None
+    if needed and not snapshot:
         remedy = "try again" if store else "give this job NOX_TIERS_HISTORY"
         raise MachineFault(
-            f"this build's shards are split by the history's snapshot {snapshot}, which cannot be "
+            f"this build's shards are split by the history's snapshot {name}, which cannot be "
             f"read here; {remedy}, or start a new build"
         )
-    return named or NamedSnapshot()
+    return snapshot or Snapshot()
 
 
 def write_run(project: Project, result: Result, usage: Usage | None) -> None:

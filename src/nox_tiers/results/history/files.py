@@ -52,6 +52,23 @@ def time_of(name: str) -> float:
     return int(name.rpartition("/")[2][:19]) / 1e9
 
 
+def is_valid_name(name: str) -> bool:
+    return bool(re.fullmatch(_NAME, name))
+
+
+def pack(record: object) -> bytes:
+    return gzip.compress(to_json(record).encode(), 3)
+
+
+def unpack(packed: bytes, place: str, kind: type[T]) -> T:
+    """Return the record that `pack` made these bytes of. `place` is only for messages."""
+    try:
+        data = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(_MOST_BYTES)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UserError(f"{place}: damaged ({error}); it may be deleted") from None
+    return parse_json(data, place, kind, newest=FORMAT, remedy="it may be deleted")
+
+
 class StoreFiles:
     """The files of one store. A remote store can hang, so call its methods through `within`."""
 
@@ -130,19 +147,13 @@ class StoreFiles:
         return sorted((name for name in names if re.fullmatch(pattern, name)), reverse=True)
 
     def read(self, shelf: Shelf, name: str, kind: type[T]) -> T:
-        """Parse a file as JSON. Raise UserError if it is gone, damaged or from a later release."""
-        place = f"{shelf}/{name}"
-        try:
-            packed = io.BytesIO(self.read_packed(shelf, name))
-            data = gzip.GzipFile(fileobj=packed).read(_MOST_BYTES)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise UserError(f"{place}: damaged ({error}); it may be deleted") from None
-        return parse_json(data, place, kind, newest=FORMAT, remedy="it may be deleted")
+        """Return a file's record. Raise UserError if the file is gone, damaged or too new."""
+        return unpack(self.read_packed(shelf, name), f"{shelf}/{name}", kind)
 
     def read_packed(self, shelf: Shelf, name: str) -> bytes:
         system, top = self._opened
         place = f"{shelf}/{name}"
-        if not re.fullmatch(_NAME, name):
+        if not is_valid_name(name):
             raise UserError(f"{place} is not a valid name for a stored file")
         try:
             # `open` asks for the size first. Google's storage refuses a range that passes the end.
@@ -154,7 +165,7 @@ class StoreFiles:
             raise UserError(f"{place}: damaged ({error}); it may be deleted") from None
 
     def write(self, shelf: Shelf, name: str, value: object) -> None:
-        self.write_packed(shelf, name, gzip.compress(to_json(value).encode(), 3))
+        self.write_packed(shelf, name, pack(value))
 
     def write_packed(self, shelf: Shelf, name: str, packed: bytes) -> None:
         system, top = self._opened
@@ -184,15 +195,3 @@ class StoreFiles:
             for emptied in (*{path.rpartition("/")[0] for path in ours}, folder):
                 with suppress(OSError):  # The folder contains something else.
                     system.rmdir(emptied)
-
-    def keep_only_latest(self, shelf: Shelf, count: int) -> None:
-        """Delete all but this many files. It lists them all, so it suits only a small store."""
-        system, top = self._opened
-        for name in list(self.many_latest_first(shelf))[count:]:
-            path = f"{top}/{shelf}/{name}"
-            # Another writer may have deleted the file, and a folder that is not empty stays.
-            with suppress(OSError):
-                system.rm_file(path)
-                minute = path.rpartition("/")[0]
-                system.rmdir(minute)
-                system.rmdir(minute.rpartition("/")[0])

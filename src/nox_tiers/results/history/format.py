@@ -16,7 +16,7 @@ class Stored:
     format: int
     result: Result
     is_whole: bool  # It ran everything, on committed code, so later runs can be compared with it.
-    teaches: bool  # Timings are learned from it. This is false for a job that was later retried.
+    teaches: bool  # Whether to learn timings from it. A job that was later retried gives none.
     in_ci: bool = True
 
 
@@ -30,6 +30,7 @@ class Snapshot:
     usage: str = ""  # The name of the latest record of usage.
     absorbed: list[str] = field(default_factory=list)  # The recent results that are already in it.
     local_bases: dict[str, str] = field(default_factory=dict)  # Like `bases`, for runs outside CI.
+    name: str = ""  # Other jobs read the same snapshot by this name.
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from nox_tiers.errors import UserError
 from nox_tiers.plan.timings import learning
-from nox_tiers.plan.timings.format import Timings
 from nox_tiers.project.specs import HistorySpec, Project
 from nox_tiers.results.history.files import FORMAT, Shelf, StoreFault, StoreFiles, name_at, time_of
 from nox_tiers.results.history.format import Snapshot, Stored, Summary
@@ -25,7 +24,7 @@ T = TypeVar("T")
 
 _DEFAULT_TIMEOUT = "10s"
 _LONGER = 3  # A write, or a read that a shard cannot do without, waits this many times as long.
-_FOR_USAGE = 6  # A record of usage may be large, so it gets this many times as long again.
+_FOR_USAGE = 6  # A record of usage may be large, so its time limits are multiplied by this too.
 _READERS = 16  # This many files are read at once.
 _MOST_WARNINGS = 5  # Further damaged files are skipped in silence.
 _SNAPSHOTS_TRIED = 5  # If the latest snapshot is damaged, an earlier one is used.
@@ -34,15 +33,6 @@ _LATE_SECONDS = 900.0  # Clocks differ, so a result may appear this long after t
 _MOST_AHEAD = 86400.0  # A run that began more seconds than this in the future counts as damaged.
 # Each record of usage contains the one before it. Older ones stay only for builds in progress.
 _USAGE_KEPT = 3 * 86400.0
-
-
-class NamedSnapshot(NamedTuple):
-    """A snapshot, with the name by which other jobs can read the same one."""
-
-    name: str = ""
-    timings: Timings = Timings()
-    bases: Mapping[str, str] = {}
-    usage: str = ""
 
 
 @dataclass
@@ -70,7 +60,10 @@ class HistoryStore:
         return cls(StoreFiles(url, project.root), declared.keep, patience, tell)
 
     def _attempt(self, work: Callable[[], T], otherwise: T, timeouts: float = 1) -> T:
-        """Return what `work` returns. If it fails or is too slow, warn and return `otherwise`."""
+        """Return what `work` returns. If it fails or is too slow, warn and return `otherwise`.
+
+        Its time limit is `timeouts` times that of an ordinary read.
+        """
         try:
             return self.files.within(timeouts * self.patience, work)
         except StoreFault as fault:
@@ -105,22 +98,20 @@ class HistoryStore:
             self.tell(f"warning: {fault}; going on without the rest of it")
         return {name: record for name, record in records.items() if record}
 
-    def _read_latest_snapshot(self) -> tuple[str, Snapshot]:
-        for name in islice(self.files.latest_first("snapshots"), _SNAPSHOTS_TRIED):
-            if snapshot := self._read("snapshots", name, Snapshot):
-                return name, snapshot
-        return "", Snapshot()
+    def _read_snapshot(self, name: str) -> Snapshot | None:
+        snapshot = self._read("snapshots", name, Snapshot)
+        return replace(snapshot, name=name) if snapshot else None
 
-    def latest_snapshot(self) -> NamedSnapshot:
-        name, snapshot = self._attempt(self._read_latest_snapshot, ("", Snapshot()))
-        return NamedSnapshot(name, snapshot.timings, snapshot.bases, snapshot.usage)
+    def _read_latest_snapshot(self) -> Snapshot:
+        names = islice(self.files.latest_first("snapshots"), _SNAPSHOTS_TRIED)
+        return next(filter(None, map(self._read_snapshot, names)), Snapshot())
 
-    def snapshot_named(self, name: str) -> NamedSnapshot | None:
-        if snapshot := self._attempt(
-            lambda: self._read("snapshots", name, Snapshot), None, _LONGER
-        ):
-            return NamedSnapshot(name, snapshot.timings, snapshot.bases, snapshot.usage)
-        return None
+    def latest_snapshot(self) -> Snapshot:
+        """Return the latest snapshot that can be read, or else an empty one with no name."""
+        return self._attempt(self._read_latest_snapshot, Snapshot())
+
+    def snapshot_named(self, name: str) -> Snapshot | None:
+        return self._attempt(lambda: self._read_snapshot(name), None, _LONGER)
 
     def results(self, names: Sequence[str]) -> dict[str, Result]:
         """Return the results with these names, without any that cannot be read."""
@@ -134,7 +125,7 @@ class HistoryStore:
         """
 
         def find() -> Stored | None:
-            _, snapshot = self._read_latest_snapshot()
+            snapshot = self._read_latest_snapshot()
             for bases in (snapshot.bases, snapshot.local_bases):
                 for tier in tiers:
                     if tier in bases:
@@ -219,15 +210,15 @@ class HistoryStore:
         one with the latest name has seen the results of them all.
         """
         name = name_at(time.time())
-        earlier, snapshot = self._read_latest_snapshot()
-        since = time_of(earlier) - _LATE_SECONDS if earlier else 0.0
+        snapshot = self._read_latest_snapshot()
+        since = time_of(snapshot.name) - _LATE_SECONDS if snapshot.name else 0.0
         recent = islice(self.files.latest_first("results", since), _MOST_ABSORBED)
         for result_name in sorted(set(recent).difference(snapshot.absorbed)):
             if stored := self._read("results", result_name, Stored):
                 _absorb(snapshot, result_name, stored)
         snapshot.absorbed = sorted(snapshot.absorbed)[-2 * _MOST_ABSORBED :]
         snapshot.usage = next(self.files.latest_first("usage"), "")
-        self.files.write("snapshots", name, snapshot)
+        self.files.write("snapshots", name, replace(snapshot, name=name))
 
 
 def _has_possible_times(record: Summary | Stored) -> bool:

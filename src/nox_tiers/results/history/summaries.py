@@ -99,7 +99,7 @@ def summary_of(result: Result, *, whole: bool, in_ci: bool) -> Summary:
 
 def _machine_times(run: Run) -> Iterator[MachineTime]:
     """Divide a run's time among its suites, in proportion to the time of their processes."""
-    # The tiny start divides the time evenly if no process ever ran.
+    # Each suite starts with a tiny time, so that the division is even if no process ever ran.
     busy = dict.fromkeys(((job.suite, job.hardware) for job in run.info.jobs), 1e-9)
     for span in run.spans:
         if (job := (span.suite or "", span.hardware or "")) in busy:

@@ -2,38 +2,32 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from datetime import date, timedelta
 from statistics import median
 
 from nox_tiers.project.specs import AS_FOUND, Project
+from nox_tiers.results.history.flaky import flaky_and_polluted
 from nox_tiers.results.history.format import Summary
-from nox_tiers.results.history.pollution import WorkerOrders, conditions_of
 from nox_tiers.results.history.summaries import Read, last_passes, passing_in
 from nox_tiers.results.history.trend_format import (
     Cost,
     Failing,
-    Flaky,
     Jump,
     Point,
-    Polluted,
     ShadowSavings,
     TierTrend,
     Trends,
 )
-from nox_tiers.results.outcomes import FAILED_ONCE, FAILING, PASSING
-from nox_tiers.results.owners import Owners
-from nox_tiers.results.result import Row, Run
+from nox_tiers.results.outcomes import FAILING
+from nox_tiers.results.result import Row
 
 # A tier jumps at a run if the median of _WINDOW runs, from that one on, is _JUMP times the median
 # of the _WINDOW runs before it, and _LEAST_JUMP_SECONDS more. On each side, at least _FEWEST runs
 # must be at that side's level.
 _WINDOW, _FEWEST = 5, 3
 _JUMP, _LEAST_JUMP_SECONDS = 1.15, 1.0
-_MOST_RESULTS = 200  # At most this many results are read in full to look for flaky tests.
 _MOST_PARTIAL_RESULTS = 50  # At most this many of a tier's are read to see what fails now.
-_QUARANTINE = timedelta(days=14)
 
 
 def trends_of(project: Project, summaries: Mapping[str, Summary], read: Read) -> Trends:
@@ -43,7 +37,7 @@ def trends_of(project: Project, summaries: Mapping[str, Summary], read: Read) ->
     tiers = dict.fromkeys(project.tiers)
     tiers |= {tier.name: None for summary in ordered.values() for tier in summary.tiers}
     tier_trends = (_trend(tier, ordered) for tier in tiers)
-    flaky, polluted = _flaky_and_polluted(project, summaries, read)
+    flaky, polluted = flaky_and_polluted(project, summaries, read)
     by_suite, by_queue = _costs(project, counted.values())
     return Trends(
         runs=len({time.run for summary in ordered.values() for time in summary.machines}),
@@ -93,7 +87,7 @@ def _failing(tier: str, summaries: Mapping[str, Summary], read: Read) -> Iterato
 
 
 def _shadow_savings(summaries: Iterable[Summary]) -> ShadowSavings | None:
-    """Add up what selection by usage would have saved and missed, where it ran as a shadow."""
+    """Add up what selection by usage would have saved and missed, under select="shadow"."""
     runs, seconds, of_seconds, missed = 0, 0.0, 0.0, []
     for summary in _each_build_once(summaries):
         if (savings := summary.savings) and savings.is_shadow:
@@ -102,11 +96,9 @@ def _shadow_savings(summaries: Iterable[Summary]) -> ShadowSavings | None:
             of_seconds += savings.of_seconds
             where = f" at {summary.commit}" if summary.commit else ""
             missed += [test + where for test in savings.missed]
-    return (
-        ShadowSavings(runs, round(seconds, 3), round(of_seconds, 3), tuple(missed))
-        if runs
-        else None
-    )
+    if not runs:
+        return None
+    return ShadowSavings(runs, round(seconds, 3), round(of_seconds, 3), tuple(missed))
 
 
 def _each_build_once(summaries: Iterable[Summary]) -> list[Summary]:
@@ -163,83 +155,6 @@ def _grew_most(tier: str, before: Sequence[Summary], after: Sequence[Summary]) -
         for job in dict.fromkeys(job for times in runs for job in times):
             growth[job] += sign * median(times.get(job, 0.0) for times in runs)
     return max(growth, key=growth.__getitem__) if len(growth) > 1 else ""
-
-
-def _flaky_and_polluted(
-    project: Project, summaries: Mapping[str, Summary], read: Read
-) -> tuple[list[Flaky], list[Polluted]]:
-    """Find the tests that both failed and passed on the same code, in the same job."""
-    ever_failed = {failure.id for summary in summaries.values() for failure in summary.failures}
-    results = list(read(_worth_reading(summaries)).values())
-    runs = {run.info.id: run for result in results for run in result.runs if not run.info.swaps}
-    by_test: dict[str, dict[object, Row]] = {}
-    for result in results:
-        for row in result.tests:
-            if row.id in ever_failed and row.attempts and not row.resumed and row.run in runs:
-                by_test.setdefault(row.id, {})[row.run, row.key] = row
-
-    def conditions(row: Row) -> Hashable:
-        return conditions_of(row, runs[row.run].info)
-
-    orders, owners = WorkerOrders(results), Owners(project)
-    flaky, polluted = [], []
-    for test, by_run in by_test.items():
-        rows = by_run.values()
-        passed_under = {conditions(row) for row in rows if row.outcome in PASSING}
-        failures = [
-            row for row in rows if row.outcome in FAILED_ONCE and conditions(row) in passed_under
-        ]
-        if not failures:
-            continue
-        failed_under = set(map(conditions, failures))
-        passes = [
-            row for row in rows if row.outcome == "passed" and conditions(row) in failed_under
-        ]
-        its_owners = owners.of(test, failures[0].suite)
-        if suspects := orders.suspects(failures, passes):
-            search = orders.search_for(failures[0])
-            polluted.append(Polluted(test, len(failures), tuple(suspects), its_owners, search))
-        else:
-            flaky.append(_describe_flaky(test, failures, runs, its_owners))
-    return flaky, polluted
-
-
-def _describe_flaky(
-    test: str, failures: Sequence[Row], runs: Mapping[str, Run], owners: tuple[str, ...]
-) -> Flaky:
-    seconds = 0.0
-    for row in failures:
-        if row.outcome in FAILING:  # Someone had to run its whole job again.
-            seconds += runs[row.run].seconds
-        elif row.outcome in PASSING:  # Only its extra attempts were wasted.
-            seconds += row.seconds * (1 - 1 / max(2, row.attempts))
-    commits = dict.fromkeys(filter(None, (runs[row.run].info.commit for row in failures)))
-    quarantine = f'Quarantine({test!r}, reason="flaky", until="{date.today() + _QUARANTINE}")'
-    return Flaky(test, len(failures), round(seconds / 60, 4), tuple(commits), owners, quarantine)
-
-
-def _worth_reading(summaries: Mapping[str, Summary]) -> list[str]:
-    """Return the names of the latest results that could show a flaky test.
-
-    Such a result has a test that passed on a retry, or has code that failed and ran more than once.
-    """
-    code_digest = {
-        time.run: time.code for summary in summaries.values() for time in summary.machines
-    }
-    failed = {
-        code_digest.get(test.run) for summary in summaries.values() for test in summary.failures
-    }
-    failed_codes = {
-        name: {time.code for time in summary.machines} & failed
-        for name, summary in summaries.items()
-    }
-    times_run = Counter(code for codes in failed_codes.values() for code in codes)
-    names = []
-    for name, summary in sorted(summaries.items(), key=lambda item: -item[1].began):
-        has_flaky = any(test.outcome == "flaky" for test in summary.failures)
-        if has_flaky or any(times_run[code] > 1 for code in failed_codes[name]):
-            names.append(name)
-    return names[:_MOST_RESULTS]
 
 
 def _costs(project: Project, summaries: Iterable[Summary]) -> list[tuple[Cost, ...]]:

@@ -31,7 +31,7 @@ def day_of(moment: float) -> str:
 
 def heading(trends: Trends) -> str:
     if trends.since is None:
-        return "No run is remembered yet"
+        return "No run is stored yet"
     return f"{count_of(trends.runs, 'run')} since {day_of(trends.since)}"
 
 
@@ -72,7 +72,7 @@ def flaky_line(flaky: Flaky) -> str:
 def failing_line(failing: Failing) -> str:
     where = f"{failing.tier} at commit {failing.commit}" if failing.commit else failing.tier
     if not failing.last_passed:
-        return f"fails in {where}, and no pass of it is remembered"
+        return f"fails in {where}, and no pass of it is stored"
     return f"fails in {where}, and last passed at commit {failing.last_passed}"
 
 

@@ -8,24 +8,21 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nox_tiers.results import comparing
-from nox_tiers.results.critical_path import critical_paths
-from nox_tiers.results.junit import headline
-from nox_tiers.results.outcomes import FAILING, MEANINGS, Outcome
-from nox_tiers.results.page.critical_path import path_table
+from nox_tiers.results.outcomes import MEANINGS
+from nox_tiers.results.page.critical_path import critical_paths, path_table
 from nox_tiers.results.page.naming import LogNames, shard_name
-from nox_tiers.results.page.rendering import LISTED, LONGEST_OUTPUT, render
+from nox_tiers.results.page.rendering import LISTED, render
 from nox_tiers.results.page.table_data import table_data
 from nox_tiers.results.page.timeline_data import timeline_data
-from nox_tiers.results.page.workers import work_by_worker
 from nox_tiers.results.rerun import RerunCommands
 from nox_tiers.results.result import Result, Row, SuiteTime, TierTime
 from nox_tiers.results.terminal import summary
+from nox_tiers.results.terminal.failure_text import error_line
 from nox_tiers.results.verdict import is_over, over_budget
-from nox_tiers.results.workers import after_others
+from nox_tiers.results.workers import after_others, work_by_worker
 from nox_tiers.terminal_text import one_line
 from nox_tiers.units import count_of, show_duration
-from nox_tiers.usage.savings import savings_block
-from nox_tiers.wording import listing, shorten
+from nox_tiers.wording import listing
 
 _LINES_IN_SIGHT = 12  # A failure's box shows this many lines of output before it scrolls.
 # The colour and the sign of each status. Any other status gets a red cross.
@@ -52,27 +49,10 @@ class _Failure(NamedTuple):
     polluter_search: str  # This is empty if the test was the first in its worker.
 
 
-class _Item(NamedTuple):
-    """An entry of a list. Any of its pieces may be empty."""
-
-    test: str = ""
-    text: str = ""
-    detail: str = ""
-
-
-class _List(NamedTuple):
-    """A list that the reader can fold away."""
-
-    title: str
-    total: int
-    items: Sequence[_Item]
-    rest_in: str = "result.json"  # Where the reader finds the entries that do not fit.
-
-
 def report_html(result: Result) -> str:
     paths, work = critical_paths(result), work_by_worker(result)
     tally = Counter(row.outcome for row in result.tests)
-    failed = [row for row in result.tests if row.outcome in FAILING]
+    failed = result.failed_rows
     tiers = listing(tier.name for tier in result.tiers)
     return render(
         "report.html",
@@ -86,9 +66,9 @@ def report_html(result: Result) -> str:
         failures=list(_failures(result, failed[:LISTED])) if failed else [],
         failure_count=len(failed),
         comparison_heading=result.comparison and comparing.heading(result.comparison),
-        changes=list(_changes(result)),
+        changes=list(comparing.lists(result.comparison)) if result.comparison else [],
         paths=[path_table(result, path, work) for path in paths],
-        remarks=[remark for remark in _remarks(result) if remark.items],
+        remarks=summary.remarks(result),
         # The tests whose outcome the swap has changed come first.
         swaps=sorted(result.swaps, key=lambda swap: swap.outcome_before in (None, swap.outcome)),
         data={"tests": table_data(result), "runs": timeline_data(result, paths, work)},
@@ -147,53 +127,9 @@ def _failures(result: Result, rows: Sequence[Row]) -> Iterator[_Failure]:
         search = reruns.find_polluter(row, "DIR") if row.key in may_be_polluted else ""
         yield _Failure(
             row,
-            headline(row.message),
+            one_line(error_line(row), 500),
             [*facts, *logs.of(row)],
             lines > _LINES_IN_SIGHT,
             reruns.command(row),
             search,
         )
-
-
-def _changes(result: Result) -> Iterator[_List]:
-    if result.comparison:
-        for title, tests in comparing.lists(result.comparison):
-            yield _List(title, len(tests), [_Item(test=test) for test in tests])
-
-
-def _remarks(result: Result) -> list[_List]:
-    """Return the lists of everything that neither failed nor plainly passed."""
-    rows = [row for row in result.tests if row.outcome != "passed"]
-    return [
-        _grouped_by_reason("Not run", rows, "not_run"),
-        _grouped_by_reason("Unavailable here", rows, "unavailable"),
-        _one_by_one("Flaky", rows, "flaky"),
-        _one_by_one("Quarantined", rows, "quarantined"),
-        _sentences("Held", result.held),
-        _sentences(*savings_block(result.savings)),
-        _sentences("Notes", result.notes),
-    ]
-
-
-def _grouped_by_reason(title: str, rows: Sequence[Row], outcome: Outcome) -> _List:
-    groups, items = summary.by_reason(rows, outcome), []
-    for (suite, reason), ids in groups.items():
-        detail = f"in {suite}: {one_line(reason, 1000)}"
-        if len(ids) == 1:
-            items.append(_Item(test=ids[0], detail=detail))
-        else:
-            items.append(_Item(text=count_of(len(ids), "test"), detail=detail))
-    return _List(title, sum(map(len, groups.values())), items, "the table of tests")
-
-
-def _one_by_one(title: str, rows: Sequence[Row], outcome: Outcome) -> _List:
-    items = []
-    for row in rows:
-        if row.outcome == outcome:
-            detail = f"{count_of(row.attempts, 'attempt')}: {summary.excuse_or_error(row)}"
-            items.append(_Item(test=row.id, detail=detail))
-    return _List(title, len(items), items, "the table of tests")
-
-
-def _sentences(title: str, lines: Sequence[str]) -> _List:
-    return _List(title, len(lines), [_Item(text=shorten(line, LONGEST_OUTPUT)) for line in lines])

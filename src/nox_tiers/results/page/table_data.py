@@ -20,9 +20,8 @@ from nox_tiers.units import show_duration, show_size
 from nox_tiers.wording import listing, shorten
 
 _LONGEST_ID = 1000
-# Once the page has the first number of characters of output, a row keeps only one line of its
-# output. After the second number, it keeps none.
-_IN_FULL, _AT_ALL = 4_000_000, 6_000_000
+_IN_FULL = 4_000_000  # Once the page has this much output, a row keeps only one line of its own.
+_AT_ALL = 6_000_000  # Once it has this much, a row keeps none.
 _ONE_LINE = 200
 _MOST_COMMANDS = 5000
 _RANKS = {outcome: rank for rank, outcome in enumerate(MEANINGS)}
@@ -86,17 +85,11 @@ def _column_data(column: _Column, rows: Sequence[Row]) -> dict[str, object] | No
     values = list(map(column.value_of, rows))
     if all(value in (None, "") for value in values):
         return None
-    data: dict[str, object] = {
-        "name": column.name,
-        "heading": column.heading,
-        "kind": column.kind,
-        "filterLabel": column.filter_label,
-        "isSearched": column.is_searched,
-        "isShown": column.is_shown,
-    }
+    data = column._asdict()
+    del data["value_of"]
     if column.kind == "text":
-        return data | _pooled(str(value or "") for value in values)
-    return data | {"values": values}
+        return {**data, **_pooled(str(value or "") for value in values)}
+    return {**data, "values": values}
 
 
 def _pooled(texts: Iterable[str]) -> dict[str, object]:

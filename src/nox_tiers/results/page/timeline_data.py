@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nox_tiers.results.clocks import covered
-from nox_tiers.results.critical_path import CriticalPath
+from nox_tiers.results.page.critical_path import CriticalPath
 from nox_tiers.results.page.naming import run_name
 from nox_tiers.results.page.rendering import visible
 from nox_tiers.results.page.stacking import Block, stack
-from nox_tiers.results.page.workers import Work, WorkByWorker
 from nox_tiers.results.result import Activity, EarlierAttempt, Result, Run, Span
+from nox_tiers.results.workers import Work, WorkByWorker
 from nox_tiers.terminal_text import one_line
 from nox_tiers.units import show_duration, show_size
 

@@ -7,11 +7,10 @@ import re
 from nox_tiers.results.outcomes import CUT_SHORT
 from nox_tiers.results.rerun import met_breakpoint
 from nox_tiers.results.result import Row
-from nox_tiers.wording import CAPTURED, shorten
+from nox_tiers.wording import CAPTURED, raised_error, shorten
 
 LONGEST_MESSAGE = 8000
 _ERRORS_OF_TOOLS = re.compile(r"^(?:ERROR|error): .*", re.MULTILINE)  # pip and uv write these.
-_ERROR_LINES = re.compile(r"^E +(\S.*)(?:\nE(?: .*)?$)*", re.MULTILINE)
 _FRAMES_OF_DEBUGGER = re.compile(r"\n[_ ]{10,}\n.*?\bbdb\.py:\d+: .*", re.DOTALL)
 _NO_PROMPT = "It reached a breakpoint(), where it had no terminal to give you a prompt."
 
@@ -32,7 +31,8 @@ def error_line(row: Row) -> str:
     first, _, rest = message.partition("\n")
     if row.outcome in CUT_SHORT:
         return first
-    if errors := _ERROR_LINES.findall(message):
-        return str(errors[-1])  # In a chain of exceptions, the last is the one that was raised.
+    if error := raised_error(message):
+        return error
+    # A script has failed. Its message gives the exit status, then the command, then its output.
     last = (_ERRORS_OF_TOOLS.findall(rest) or [rest.rpartition("\n")[2]])[-1].strip()
     return f"{first.rstrip('.:')}: {last}" if last and not last.startswith("$ ") else first

@@ -9,7 +9,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -17,8 +16,8 @@ from nox_tiers.project.paths import slug
 from nox_tiers.project.specs import ALL_TESTS, AS_FOUND
 from nox_tiers.results import comparing
 from nox_tiers.results.junit import headline
-from nox_tiers.results.outcomes import FAILING, Outcome
-from nox_tiers.results.rerun import RerunCommands, met_breakpoint, named_suite
+from nox_tiers.results.outcomes import Outcome
+from nox_tiers.results.rerun import RerunCommands, for_whole_suite, met_breakpoint, named_suite
 from nox_tiers.results.result import BuildEnd, Result, Row, SuiteTime, TierTime
 from nox_tiers.results.terminal.failure_text import LONGEST_MESSAGE, error_line, with_error_last
 from nox_tiers.results.verdict import is_over, over_budget
@@ -32,7 +31,7 @@ from nox_tiers.wording import SHOWN_BY_DEBUGGER, listing, shorten
 # This many failures are shown in full, and this many are listed at all. result.json has every one.
 _IN_FULL, _LISTED = 20, 200
 _LAST_ERRORS = 10  # This many errors are repeated above the verdict, which must fit on one screen.
-WAITS = {
+_WAITS = {
     "install": "installing",
     "setup": "in setup",
     "fetch": "waiting for models",
@@ -48,7 +47,7 @@ def failures(
 
     `debugged` says that the user has just watched the run under --pdb.
     """
-    rows = [row for row in result.tests if row.outcome in FAILING]
+    rows = result.failed_rows
     reruns = RerunCommands(result)
     shown: set[str] = set()
     on_cluster = any(run.info.cluster for run in result.runs)
@@ -116,7 +115,7 @@ def _logs_of_gang(row: Row, folder: Path) -> Path | None:
 
 def last_errors(result: Result, *, debugged: bool = False) -> list[str]:
     """Return a line for each of the first failures, to be printed just above the verdict."""
-    rows = [row for row in result.tests if row.outcome in FAILING]
+    rows = result.failed_rows
     if debugged:
         rows = [row for row in rows if SHOWN_BY_DEBUGGER not in row.message]
     lines = [
@@ -130,24 +129,31 @@ def last_errors(result: Result, *, debugged: bool = False) -> list[str]:
 
 def overview(result: Result) -> str:
     """Return everything that comes between the failures and the last line."""
+    blocks = [_listed(title, lines) for title, lines in remarks(result)]
+    blocks += [_swap_table(result), _comparison(result)]
+    if result.build:
+        steps = _listed("Steps", list(lines_of_steps(result.build)))
+        blocks += [steps, clock_table(result), time_and_cost(result.build)]
+    else:
+        blocks.append(clock_table(result))
+    return "\n\n".join(filter(None, blocks))
+
+
+def remarks(result: Result) -> list[tuple[str, Sequence[str]]]:
+    """Return a title and some lines for each kind of thing that is neither a pass nor a failure."""
     flaky = _excused_lines(result.tests, "flaky")
     if first := next((row for row in result.tests if row.outcome == "flaky"), None):
         flaky.append(f"to see one fail: {RerunCommands(result).until_fail(first)}")
-    blocks = [
-        _listed("Unavailable here", _unavailable_lines(result)),
-        _listed("Not run", _reason_lines(result.tests, "not_run")),
-        _listed("Flaky", flaky),
-        _listed("Quarantined", _excused_lines(result.tests, "quarantined")),
-        _listed("Held", result.held),
-        _listed(*savings_block(result.savings)),
-        _listed("Notes", result.notes),
-        _swap_table(result),
-        _comparison(result),
-        _listed("Steps", list(lines_of_steps(result.build)) if result.build else ()),
-        clock_table(result),
-        time_and_cost(result.build) if result.build else "",
+    lists: list[tuple[str, Sequence[str]]] = [
+        ("Unavailable here", _unavailable_lines(result)),
+        ("Not run", _reason_lines(result.tests, "not_run")),
+        ("Flaky", flaky),
+        ("Quarantined", _excused_lines(result.tests, "quarantined")),
+        ("Held", _at_most(_LISTED, result.held)),
+        savings_block(result.savings),
+        ("Notes", _at_most(_LISTED, result.notes)),
     ]
-    return "\n\n".join(filter(None, blocks))
+    return [(title, lines) for title, lines in lists if lines]
 
 
 def _listed(title: str, lines: Sequence[str]) -> str:
@@ -179,45 +185,39 @@ def _swap_table(result: Result) -> str:
     return table(rows, right=(2, 4)) if result.swaps else ""
 
 
-def by_reason(rows: Iterable[Row], outcome: Outcome) -> dict[tuple[str, str], list[str]]:
-    """Group the ids of the tests with this outcome by their suite and their reason."""
+def _reason_lines(rows: Iterable[Row], outcome: Outcome) -> list[str]:
+    """Return a line for each suite and each reason that its tests have for this outcome."""
     groups: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         if row.outcome == outcome:
             groups.setdefault((row.suite, row.message.partition("\n")[0]), []).append(row.id)
-    return groups
-
-
-def _reason_lines(rows: Iterable[Row], outcome: Outcome) -> list[str]:
     lines = []
-    for (suite, reason), ids in by_reason(rows, outcome).items():
+    for (suite, reason), ids in groups.items():
         which = one_line(ids[0]) if len(ids) == 1 else count_of(len(ids), "test")
         lines.append(f"{one_line(suite)}, {which}: {reason}")
-    return lines
-
-
-def _unavailable_lines(result: Result) -> list[str]:
-    reruns, offers = RerunCommands(result), {}
-    for row in result.tests:
-        if row.outcome == "unavailable" and row.suite not in offers:
-            offers[row.suite] = reruns.on_cluster(replace(row, id=f"{row.suite}::part {row.part}"))
-    lines = [f"to run {one_line(suite)}: {offer}" for suite, offer in offers.items() if offer]
-    return [*_reason_lines(result.tests, "unavailable"), *lines]
-
-
-def _excused_lines(rows: Iterable[Row], outcome: Outcome) -> list[str]:
-    lines = [
-        f"{one_line(row.id)} ({count_of(row.attempts, 'attempt')}): {excuse_or_error(row)}"
-        for row in rows
-        if row.outcome == outcome
-    ]
     return _at_most(_LISTED, lines)
 
 
-def excuse_or_error(row: Row) -> str:
-    """Return one line with the reason for a quarantine, or else with the test's error."""
-    first_line = row.message.partition("\n")[0]
-    return one_line(first_line if row.outcome == "quarantined" else headline(row.message))
+def _unavailable_lines(result: Result) -> list[str]:
+    """Return why tests could not run here, and how to run their suites on a cluster."""
+    lines, reruns = _reason_lines(result.tests, "unavailable"), RerunCommands(result)
+    by_suite: dict[str, Row] = {}
+    for row in result.tests:
+        if row.outcome == "unavailable":
+            by_suite.setdefault(row.suite, row)
+    for suite, row in by_suite.items():
+        if command := reruns.on_cluster(for_whole_suite(row)):
+            lines.append(f"to run {one_line(suite)}: {command}")
+    return lines
+
+
+def _excused_lines(rows: Iterable[Row], outcome: Outcome) -> list[str]:
+    """Return a line for each flaky test with its error, or each quarantined one with the reason."""
+    lines = []
+    for row in (row for row in rows if row.outcome == outcome):
+        why = row.message.partition("\n")[0] if outcome == "quarantined" else headline(row.message)
+        lines.append(f"{one_line(row.id)} ({count_of(row.attempts, 'attempt')}): {one_line(why)}")
+    return _at_most(_LISTED, lines)
 
 
 def counts(rows: Iterable[Row]) -> str:
@@ -243,10 +243,12 @@ def against_budget(time: TierTime | SuiteTime) -> list[str]:
 
 
 def beside_the_clock(tier: TierTime) -> str:
-    """Describe the waits that a tier's wall-clock does not count, and its device time."""
+    """Describe the waits that a tier's wall-clock does not count, and how long it used its GPUs."""
     facts = []
     if tier.waits:
-        waits = (f"{show_duration(time)} {WAITS.get(why, why)}" for why, time in tier.waits.items())
+        waits = (
+            f"{show_duration(time)} {_WAITS.get(why, why)}" for why, time in tier.waits.items()
+        )
         facts.append(f"not counted: {listing(waits)}")
     if tier.device_seconds:
         facts.append(f"used {show_figure(tier.device_seconds / 60, decimals=1)} device-minutes")

@@ -7,15 +7,15 @@ const OUTCOME_COLUMN = {
   name: "outcome",
   heading: "Outcome",
   kind: "outcome",
-  filterLabel: "All outcomes",
-  isSearched: true,
-  isShown: true,
+  filter_label: "All outcomes",
+  is_searched: true,
+  is_shown: true,
   texts: tests.outcomes.map((outcome) => outcome.name),
   picks: tests.outcome,
 };
-const ID_COLUMN = { name: "id", heading: "Test", kind: "id", isShown: true, values: tests.id };
+const ID_COLUMN = { name: "id", heading: "Test", kind: "id", is_shown: true, values: tests.id };
 const COLUMNS = [OUTCOME_COLUMN, ID_COLUMN, ...tests.columns];
-const SHOWN_COLUMNS = COLUMNS.filter((column) => column.isShown);
+const SHOWN_COLUMNS = COLUMNS.filter((column) => column.is_shown);
 
 const addressOf = (row) => `#test-${row}`;
 const isTime = (column) => ["moment", "duration"].includes(column.kind);
@@ -37,7 +37,7 @@ class TestTable {
   constructor() {
     this.search = byId("search");
     this.headings = new Map(SHOWN_COLUMNS.map((column) => [column, this.addHeading(column)]));
-    const filtered = COLUMNS.filter((column) => column.filterLabel);
+    const filtered = COLUMNS.filter((column) => column.filter_label);
     this.menus = new Map(filtered.map((column) => [column, this.addMenu(column)]));
     this.searchable = null; // The texts in lower case, which the first search makes.
     this.listen();
@@ -54,7 +54,7 @@ class TestTable {
   }
 
   addMenu(column) {
-    const menu = element("select", "", new Option(column.filterLabel, ""));
+    const menu = element("select", "", new Option(column.filter_label, ""));
     menu.id = `only-${column.name}`;
     menu.setAttribute("aria-label", column.heading);
     const picks = [...new Set(column.picks)].sort((a, b) => a - b);
@@ -115,7 +115,7 @@ class TestTable {
 
   // Returns a test for whether a row has the word. A text that many rows share is searched once.
   mentions(word) {
-    const columns = [...COLUMNS.filter((column) => column.isSearched), tests.message];
+    const columns = [...COLUMNS.filter((column) => column.is_searched), tests.message];
     this.searchable ??= { ids: lowered(tests.id), pools: columns.map(({ texts }) => lowered(texts)) };
     const { ids, pools } = this.searchable;
     const hits = pools
