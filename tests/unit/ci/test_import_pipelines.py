@@ -252,6 +252,35 @@ def test_a_wait_among_many_steps_stays_linear_and_keeps_its_order(load, between)
     assert len(written()) < 400 * len(steps)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{first}- {{block: Go, key: go, depends_on: s0}}\n{second}",
+        "- group: G\n  key: g\n  steps:\n{first}- group: H\n  depends_on: g\n  steps:\n{second}",
+    ],
+)
+def test_a_block_or_a_group_among_many_steps_stays_linear_too(load, text):
+    margin = "  " if "group" in text else ""
+    steps = [f"{margin}- {{key: s{n}, command: pytest}}\n" for n in range(60)]
+    project = load(text.format(first="".join(steps[:30]), second="".join(steps[30:])))
+    join = project.steps[-1].step
+    assert set(join["depends_on"]) - {"go"} == {f"s{n}" for n in range(30)}
+    assert ("go" in join["depends_on"]) == ("block" in text)
+    assert project.suites["s59"].step["depends_on"] == [join["key"]]
+
+
+@pytest.mark.parametrize(
+    "more",
+    ["agents: {queue: default}", "env: {A: 1}", "- block", "- trigger: t", "- plugins: [a]"],
+)
+def test_a_plain_pipeline_that_borrows_a_key_of_vllms_is_read_as_plain(load, more):
+    project = load(f"steps:\n- {{key: a, command: pytest, source_file_dependencies: [a/]}}\n{more}")
+    assert project.suites["a"].cwd is None
+    assert [group.queue for group in project.hardware.values()] == ["default"]
+    assert len(project.steps) == more.startswith("-")
+    assert "not carried over" not in written()
+
+
 def test_what_many_steps_have_to_check_is_said_once(load):
     load(
         "steps:\n" + "".join(f"- {{key: s{n}, device: d{n}, command: pytest}}\n" for n in range(9))
@@ -310,4 +339,4 @@ def test_each_document_has_its_own_defaults_and_keys(load):
 )
 def test_a_guess_at_hardware_admits_its_doubts(queue, more, expected):
     group = guess_group({"agents": {"queue": queue}, **more})
-    assert (group.accelerator, group.devices, bool(group.doubts)) == expected
+    assert (group.accelerator, group.devices, bool(group.notes)) == expected

@@ -10,7 +10,7 @@ from nox_tiers.ci.importing.shell import after_upload, upload_variable
 @pytest.fixture
 def translate(tmp_path):
     def run(*lines):
-        return scripts.translate(Shell(tmp_path, None, ".", {}), "\n".join(lines), sharded=False)
+        return scripts.translate(Shell(tmp_path, None, ".", {}), "\n".join(lines))
 
     return run
 

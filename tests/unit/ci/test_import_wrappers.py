@@ -14,7 +14,7 @@ def translate(tmp_path):
     (tmp_path / "box.sh").write_text(IN_DOCKER)
     (tmp_path / "retry.sh").write_text('"$@" || "$@"\n')
     (tmp_path / "pick.sh").write_text(f"shift\n{IN_DOCKER}")
-    return lambda text: scripts.translate(Shell(tmp_path, None, ".", {}), text, sharded=False)
+    return lambda text: scripts.translate(Shell(tmp_path, None, ".", {}), text)
 
 
 def paths(script):

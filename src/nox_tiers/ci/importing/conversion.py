@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nox_tiers.ci.importing import shell
 from nox_tiers.ci.importing.lines import Shell
-from nox_tiers.ci.importing.machines import AS_FOUND, Group, guess_group
+from nox_tiers.ci.importing.machines import Group, guess_group
 from nox_tiers.ci.importing.old_steps import PLACEHOLDER, OldStep
 from nox_tiers.ci.importing.ordering import Pipeline
 from nox_tiers.ci.importing.publishing import why_it_publishes
@@ -28,6 +28,7 @@ _SOUNDS_LIKE_A_CHECK = re.compile(
     r"(?<![a-z])(?:(?:unit|doc|c)?tests?|lint|checks?|smoke|e2e|examples?|bench(?:marks?)?|evals?"
     r"|mypy|ruff|flake8|pre-commit|tox)(?![a-z])"
 )
+# This finds where a `$` is missing that would keep the upload from filling in a shard's number.
 _SHARD_VARIABLE = re.compile(r"(?<![$\\])(?=\$\{?BUILDKITE_PARALLEL_JOB)")
 
 
@@ -67,13 +68,13 @@ class Imported:
     pipeline: Pipeline
     steps: list[Converted]
     groups: dict[str, Group]
-    doubts: dict[str, list[str]]  # These are the notes for the user to check, by the group's name.
 
-    def doubts_by_text(self) -> dict[str, list[str]]:
+    def notes(self) -> dict[str, list[str]]:
         """Return each note that the user must check, with the groups and steps that it is about."""
         about: dict[str, dict[str, None]] = {}
-        of_steps = ((step.name, step.old.notes) for step in self.steps)
-        for name, notes in (*self.doubts.items(), *of_steps):
+        of_groups = [(name, group.notes) for name, group in self.groups.items()]
+        of_steps = [(step.name, step.old.notes) for step in self.steps]
+        for name, notes in (*of_groups, *of_steps):
             for note in notes:
                 about.setdefault(note, {})[name] = None
         return {note: list(names) for note, names in about.items()}
@@ -85,52 +86,60 @@ def convert(pipeline: Pipeline, root: Path, taken: Collection[str]) -> Imported:
         old.sources = as_sources(old.sources, root)
         if old.runs_only_with_all and not pipeline.run_all:
             old.notes.append("it names no sources, so it always runs; vLLM's generator held it")
-    imported = Imported(pipeline, [_convert(old, root) for old in pipeline.steps], {}, {})
+    steps = {old: _convert(old, root) for old in pipeline.steps}
     names = Names(taken)
-    _name_groups(imported, names)
-    by_old = {step.old: step for step in imported.steps}
-    for step in imported.steps:
-        original = by_old[step.old.mirror_of] if step.old.mirror_of else None
-        if original and _can_share_suite(step, original, imported):
-            step.name = original.name
+    groups = _assign_groups(list(steps.values()), names)
+    for old, step in steps.items():
+        if old.mirror_of and _can_share_suite(step, steps[old.mirror_of], groups):
+            step.name = steps[old.mirror_of].name
         else:
-            wish = shell.with_defaults(step.old.key or step.old.label)
+            wish = shell.with_defaults(old.key or old.label)
             step.name = names.take(wish, "suite" if step.script else "step")
     pipeline.notes += _missing_keys(pipeline)
-    return imported
+    return Imported(pipeline, list(steps.values()), groups)
 
 
 def _convert(old: OldStep, root: Path) -> Converted:
-    shards = old.fields.get("parallelism")
+    jobs = old.fields.get("parallelism")
     text = "\n".join(old.fields.get("commands", [])).strip()
-    text = _SHARD_VARIABLE.sub("$", text) if shards else text
+    if jobs:
+        text = _SHARD_VARIABLE.sub("$", text)
     if reason := old.raw_because or _why_raw(old, text):
         return Converted(old, reason=reason)
-    env = old.fields.get("env", {})
-    literal = {
-        name: shell.after_upload(value)
-        for name, value in env.items()
-        if not shell.upload_variable(value)
-    }
-    start = Shell(root, old.workspace, old.cwd, literal)
-    script = translate(start, shell.after_upload(text), sharded=bool(shards))
-    launchers = [script.launcher.script] if script.launcher else []
-    if reason := why_it_publishes(text, f"{old.label} {old.key}", root, old.cwd, launchers):
+    env, filled_in = {}, []
+    for name, value in old.fields.get("env", {}).items():
+        if shell.upload_variable(value):
+            filled_in.append(name)
+        else:
+            env[name] = shell.after_upload(value)
+    start = Shell(root, old.workspace, old.cwd, env, is_parallel=bool(jobs))
+    script = translate(start, shell.after_upload(text))
+    launcher = script.launcher.script if script.launcher else ""
+    if reason := why_it_publishes(text, f"{old.label} {old.key}", root, old.cwd, launcher):
         return Converted(old, reason=reason)
-    is_split = all(line.pytest and line.is_sharded for line in script.parts)
-    before = [script.nox or "", *(line.written for line in script.setup)]
-    uses_index = any("BUILDKITE_PARALLEL_JOB" in written for written in before)
-    totals = re.findall(r"--num-shards[=\s]+(\d+)", text)
-    if shards and (shards > 1 or "BUILDKITE_PARALLEL_JOB" in text):
-        if not is_split or uses_index or any(total != str(shards) for total in totals):
+    notes = list(script.notes)
+    if jobs and (jobs > 1 or "BUILDKITE_PARALLEL_JOB" in text):
+        if not _is_split_by_pytest_shard(script, text, jobs):
             reason = "its parallel jobs are not all split by pytest's --shard-id and --num-shards"
             return Converted(old, reason=reason)
         if len(script.parts) > 1:
-            old.notes.append("in a shard, its pytest lines run in any order, and all of them run")
-    step = Converted(old, script=script, shards=shards if shards and shards > 1 else None)
-    step.absent = [path for path in _paths(script) if not _exists(root, path)]
-    old.notes += dict.fromkeys([*script.notes, *_doubts(step, env.keys() - literal.keys())])
-    return step
+            notes.append("in a shard, its pytest lines run in any order, and all of them run")
+    if absent := [path for path in _paths(script) if not _exists(root, path)]:
+        notes.append(f"this checkout lacks {listing(absent, 4)}")
+    if filled_in:
+        notes.append(f"the upload fills in {listing(sorted(filled_in))}; set that for local runs")
+    old.notes += notes
+    return Converted(old, script=script, shards=jobs if jobs != 1 else None, absent=absent)
+
+
+def _is_split_by_pytest_shard(script: Script, text: str, jobs: int) -> bool:
+    """Return whether a step's parallel jobs differ only in which shard of its tests they run."""
+    before_tests = [script.nox or "", *(line.written for line in script.setup)]
+    return (
+        all(line.pytest and line.pytest.is_sharded for line in script.parts)
+        and not any("BUILDKITE_PARALLEL_JOB" in written for written in before_tests)
+        and all(total == str(jobs) for total in re.findall(r"--num-shards[=\s\\]+(\d+)", text))
+    )
 
 
 def _why_raw(old: OldStep, text: str) -> str | None:
@@ -148,10 +157,10 @@ def _why_raw(old: OldStep, text: str) -> str | None:
         return "its parallelism is not a number"
     if placeholder := PLACEHOLDER.search(text):
         return f"{placeholder[0]} looks like part of a template"
-    is_check = CALLS_PYTEST.search(text) or _SOUNDS_LIKE_A_CHECK.search(
-        f"{old.label} {text}".lower()
-    )
-    return None if is_check or old.workspace else "nothing in it looks like a test"
+    sounds_like_a_check = _SOUNDS_LIKE_A_CHECK.search(f"{old.label} {text}".lower())
+    if CALLS_PYTEST.search(text) or sounds_like_a_check or old.workspace:
+        return None
+    return "nothing in it looks like a test"
 
 
 def _paths(script: Script) -> list[str]:
@@ -167,49 +176,51 @@ def _exists(root: Path, path: str) -> bool:
         return False
 
 
-def _doubts(step: Converted, unknown_variables: Collection[str]) -> Iterator[str]:
-    if step.absent:
-        yield f"this checkout lacks {listing(step.absent, 4)}"
-    if unknown_variables:
-        yield f"the upload fills in {listing(sorted(unknown_variables))}; set that for local runs"
-
-
 def _group_of(step: Converted) -> Group:
     """Return the step's hardware group, with its container and its way to start nox."""
-    group = step.old.hardware or guess_group(step.old.fields)
-    if container := step.old.container:
-        doubt = f"the image needs nox-tiers, and noxfile.py and sessions/ in {step.old.workspace}"
-        group = replace(group, container=json.dumps(container), workdir=step.old.workspace)
-        group = replace(group, doubts=(*group.doubts, doubt))
-    if not step.script or not (launcher := step.script.launcher):
-        return group
-    doubt = "nox= starts nox as the steps started pytest; install nox-tiers in that environment"
-    if launcher.script:
-        doubt = (
-            f"nox= starts nox through {launcher.script}. Its image needs nox-tiers and sessions/, "
-            f"and the verdict needs the results: unless it mounts the checkout, have it mount "
-            f"./{CI_RESULTS} at {launcher.workspace or '.'}/{CI_RESULTS}"
-        )
-    return replace(group, nox=step.script.nox, doubts=(*group.doubts, doubt))
+    old = step.old
+    group = old.hardware or guess_group(old.fields)
+    notes = list(group.notes)
+    if old.container:
+        group = replace(group, container=json.dumps(old.container), workdir=old.workspace)
+        notes.append(f"the image needs nox-tiers, and noxfile.py and sessions/ in {old.workspace}")
+    if step.script and (launcher := step.script.launcher):
+        group = replace(group, nox=step.script.nox)
+        if launcher.script:
+            notes.append(
+                f"nox= starts nox through {launcher.script}. Its image needs nox-tiers and "
+                "sessions/, and the verdict needs the results: unless it mounts the checkout, have "
+                f"it mount ./{CI_RESULTS} at {launcher.workspace or '.'}/{CI_RESULTS}"
+            )
+        else:
+            notes.append(
+                "nox= starts nox as the steps started pytest; install nox-tiers in that environment"
+            )
+    return replace(group, notes=tuple(notes))
 
 
-def _name_groups(imported: Imported, names: Names) -> None:
-    """Give each distinct hardware group a name, and each suite its group."""
-    steps = [step for step in imported.steps if step.script]
-    groups = list(map(_group_of, steps))
+def _assign_groups(steps: Sequence[Converted], names: Names) -> dict[str, Group]:
+    """Give each suite its hardware group, and return the distinct groups by their names."""
+    of_step = {step: _group_of(step) for step in steps if step.script}
     named: dict[Group, str] = {}
+    groups: dict[str, Group] = {}
     # Groups with no launcher come first: they get the plain names, and one may run the verdict.
-    for group in sorted(dict.fromkeys(groups), key=lambda group: bool(group.nox)):
-        named[group] = names.take(group.name or _name_by_queue(group, groups), "hardware")
-        imported.groups[named[group]] = group
-    for step, group in zip(steps, groups, strict=True):
+    for step, group in sorted(of_step.items(), key=lambda pair: bool(pair[1].nox)):
+        if group not in named:
+            wish = group.name or _name_by_queue(group, of_step.values())
+            named[group] = names.take(wish, "hardware")
         step.hardware = named[group]
-        doubts = imported.doubts.setdefault(step.hardware, [])
-        doubts += [doubt for doubt in group.doubts if doubt not in doubts]
-    if any(group.nox for group in groups) and all(
-        group.nox or _has_gpus(group) for group in groups
-    ):
-        _add_verdict_group(imported, names.take("verdict", "hardware"))
+        earlier_notes = groups.get(step.hardware, group).notes
+        notes = tuple(dict.fromkeys([*earlier_notes, *group.notes]))
+        groups[step.hardware] = replace(group, notes=notes)
+    has_cpu_group = any(not group.nox and not group.has_gpus for group in named)
+    if has_cpu_group or not any(group.nox for group in named):
+        return groups
+    # Under a launcher, the verdict would repeat its installs or lack the agent. So it gets a group.
+    queues = [guess_group(step.old.fields) for step in steps if "agents" in step.old.fields]
+    queue = min([*queues, *named], key=lambda group: group.has_gpus).queue
+    note = "the verdict runs here, so these agents need nox-tiers themselves"
+    return {names.take("verdict", "hardware"): Group(queue, notes=(note,)), **groups}
 
 
 def _name_by_queue(group: Group, groups: Collection[Group]) -> str:
@@ -221,29 +232,14 @@ def _name_by_queue(group: Group, groups: Collection[Group]) -> str:
     return f"{name}-cpu" if len(sizes) > 1 and not group.accelerator else name
 
 
-def _has_gpus(group: Group) -> bool:
-    return group.accelerator not in (None, AS_FOUND)
-
-
-def _add_verdict_group(imported: Imported, name: str) -> None:
-    """Add a group for the verdict. Under a launcher it would repeat installs, or lack the agent."""
-    groups = [
-        guess_group(step.old.fields) for step in imported.steps if "agents" in step.old.fields
-    ]
-    group = min([*groups, *imported.groups.values()], key=_has_gpus)
-    imported.groups = {name: Group(group.queue), **imported.groups}
-    imported.doubts[name] = ["the verdict runs here, so these agents need nox-tiers themselves"]
-
-
-def _can_share_suite(mirror: Converted, original: Converted, imported: Imported) -> bool:
+def _can_share_suite(mirror: Converted, original: Converted, groups: Mapping[str, Group]) -> bool:
     """Return whether a mirror can be a second Target of its original's suite.
 
     Two groups with the same accelerator would share the tests out, but a mirror must repeat them.
     """
     if not mirror.script or mirror.script != original.script or mirror.shards != original.shards:
         return False
-    one, other = (imported.groups[step.hardware].accelerator for step in (mirror, original))
-    return one != other
+    return groups[mirror.hardware].accelerator != groups[original.hardware].accelerator
 
 
 def _missing_keys(pipeline: Pipeline) -> Iterator[str]:

@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 import yaml
 
 from nox_tiers.errors import UserError
+from nox_tiers.terminal_text import one_line
 
-MOST_BYTES = 1 << 20
+_MOST_BYTES = 1 << 20
 _MOST_EXPANDED = 8 << 20  # A file may have this many characters once its aliases are expanded.
-_COST_OF_A_VALUE = 32
+_COST_OF_A_VALUE = 32  # Each value counts as this many characters, besides its text.
 _MOST_DEPTH = 50
 _CONFIG = "ci_config.yaml"
 _TAG = "tag:yaml.org,2002:"
@@ -22,6 +23,7 @@ _PLAIN_TAGS = re.compile(_TAG + "(?:map|seq|str|null|bool|int|float|timestamp|va
 _OF_A_PIPELINE = re.compile(
     rb"\b(?:steps|commands?|plugins|trigger|block|input|run_all_patterns)[\"']?\s*:"
 )
+# These two find the signs of a template, such as Jinja's.
 _STATEMENT = re.compile(rb"^[^#\n]*?\{%[-+]?\s*(?:if|for|set|macro|include|extends|block)\b", re.M)
 _PLACEHOLDER = re.compile(rb"^[^#\n]*?(?:\{\{(?!\s*matrix)|<%)", re.M)
 
@@ -38,6 +40,73 @@ class Entry(dict[str, Any]):
 
     def refuse(self, key: str | None, problem: str) -> NoReturn:
         raise UserError(f"{self.place(key)}: {problem}")
+
+    def texts(self, key: str) -> list[str]:
+        """Return a value that is one text or a list of texts, as a list."""
+        members = self._members(key)
+        for member in members:
+            if isinstance(member, dict | list):
+                place = member if isinstance(member, Entry) else self
+                place.refuse(key, f'{key} takes texts; put a text that contains ": " in quotes')
+        return list(map(_as_text, members))
+
+    def pairs(self, key: str) -> dict[str, str]:
+        """Return a value that is a mapping, or a list of NAME=text, as a mapping of texts."""
+        value = self.get(key) or {}
+        if isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value):
+            value = dict(item.split("=", 1) for item in value)
+        if not isinstance(value, dict) or any(
+            isinstance(item, dict | list) for item in value.values()
+        ):
+            shown = one_line(repr(value), 80)  # repr() makes a no-break space visible.
+            self.refuse(key, f"{key} is {shown}; write NAME: text, one a line")
+        return {name: _as_text(member) for name, member in value.items()}
+
+    def number(self, key: str) -> int | None:
+        text = _as_text(self.get(key)).strip()
+        if text and not re.fullmatch(r"[0-9]{1,6}", text):
+            self.refuse(key, f'{key} is "{text}"; give a whole number')
+        return int(text) if text else None
+
+    def is_true(self, key: str) -> bool:
+        return str(self.get(key)).lower() in ("true", "yes", "on", "1")
+
+    def needs(self) -> list[Any] | None:
+        """Return the members of `depends_on`, or None if there is no such key."""
+        if "depends_on" not in self:
+            return None
+        needs = self._members("depends_on")
+        for need in needs:
+            if isinstance(need, list) or (isinstance(need, dict) and "step" not in need):
+                self.refuse("depends_on", 'depends_on takes keys; write "- KEY" or "- step: KEY"')
+        return [need if isinstance(need, dict) else _as_text(need) for need in needs]
+
+    def steps(self) -> list[Entry]:
+        """Return the steps of a document or group. A bare word such as `wait` becomes a mapping."""
+        steps = self.get("steps") or []
+        if not isinstance(steps, list):
+            self.refuse("steps", 'steps must be a list; start each step with "- "')
+        entries = []
+        for step in steps:
+            if step in ("wait", "waiter", "block", "manual", "input"):
+                kind = str({"waiter": "wait", "manual": "block"}.get(step, step))
+                step = Entry(self.file, self.lines.get("steps", self.line))
+                step[kind] = None
+            if not isinstance(step, Entry):
+                self.refuse("steps", f"{step!r} is not a step; give it keys, such as command:")
+            entries.append(step)
+        return entries
+
+    def _members(self, key: str) -> list[Any]:
+        value = self.get(key)
+        members = value if isinstance(value, list) else [value]
+        return [member for member in members if member is not None]
+
+
+def _as_text(value: object) -> str:
+    if value is None:
+        return ""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def read_documents(paths: Sequence[Path]) -> list[Entry]:
@@ -76,8 +145,8 @@ def template_error(place: str) -> UserError:
 
 def _read(file: Path, *, is_named: bool) -> Iterator[Entry]:
     with file.open("rb") as stream:
-        data = stream.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
+        data = stream.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
         raise UserError(f"{file}: this is over the limit of 1 MiB; split it into several files")
     # The search also works on UTF-16, once the zero bytes are gone.
     if not is_named and not _OF_A_PIPELINE.search(data.replace(b"\0", b"")):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from nox_tiers.ci.importing import pytest_lines, shell, wrappers
 from nox_tiers.ci.importing.pytest_lines import CALLS_PYTEST, NotAPart, PytestLine
 from nox_tiers.ci.importing.shell import ASSIGNMENT, Entangled, ShellStatement, Word
-from nox_tiers.ci.importing.wrappers import Launcher, Unwrapped
+from nox_tiers.ci.importing.wrappers import InlineScript, Launcher
 
 _BUILTINS = re.compile(
     r"if|then|else|elif|fi|for|while|until|do|done|case|esac|select|function|[{}!.]|\[\[|cd|export"
@@ -29,9 +29,8 @@ _PREPARES = re.compile(
     r"|conda|mamba|poetry|pipenv|pdm|pixi|uv python)(?: -\S+)* (?:install|uninstall|update)"
     r"|(?:uv|pipenv|pdm) sync|(?:uv|python[\d.]* -m) venv|echo|mkdir|chmod|nvidia-smi|rocm-smi)\b"
 )
-_LENIENT_PIPES = (
-    "set +o pipefail\n"  # A Command runs with pipefail, but Buildkite's shell does not.
-)
+# A Command runs with pipefail, but Buildkite's shell does not.
+_LENIENT_PIPES = "set +o pipefail\n"
 
 
 class Limit(NamedTuple):
@@ -50,7 +49,6 @@ class Line:
     cwd: str
     pytest: PytestLine | None = None
     reason: str | None = None  # This says why it is a Command although it calls pytest.
-    is_sharded: bool = False
     limit: Limit | None = None
     launcher: Launcher | None = None
     is_inner: bool = False  # The line was inside the quotes of `bash -c`.
@@ -75,15 +73,16 @@ class Shell:
     workspace: str | None
     cwd: str
     env: dict[str, str]
+    is_parallel: bool = False  # The step has `parallelism`.
     pipefail: bool = False
     errexit: bool = True
     launcher: Launcher | None = None
     limit: Limit | None = None
-    is_inner: bool = False
+    is_inner: bool = False  # This is the shell of a `bash -c`.
     keeps_wrappers: str | None = None  # If set, wrappers are not opened, for this reason.
     statement: int = 0
 
-    def lines(self, text: str, sharded: bool) -> list[Line]:
+    def lines(self, text: str) -> list[Line]:
         """Return a Line for each program that the text runs."""
         lines: list[Line] = []
         chain: list[Line] = []  # These are the programs since the last newline or semicolon.
@@ -95,7 +94,7 @@ class Shell:
             if not self.is_inner:
                 self.statement = index
             if not (statement.is_simple and self._follow(statement.commands[0])):
-                for line in self._lines_of(statement, sharded):
+                for line in self._lines_of(statement):
                     lines.append(replace(line, outer_cwd=self.cwd))
                     chain.append(lines[-1])
         if not lines:
@@ -122,14 +121,15 @@ class Shell:
         elif name == "set" and all(map(_KNOWN_SETTING.fullmatch, rest)):
             self.pipefail |= "pipefail" in rest
             self.errexit |= any(re.match(r"-\w*e|errexit", word) for word in rest)
-        elif wrappers.activates(words) and not (self.is_inner or self.launcher):
+        elif wrappers.activates(words):
+            if self.is_inner or self.launcher or self.keeps_wrappers:
+                return False
             self.launcher = Launcher()
-            return not self.keeps_wrappers
         else:
             return False
         return True
 
-    def _lines_of(self, statement: ShellStatement, sharded: bool) -> list[Line]:
+    def _lines_of(self, statement: ShellStatement) -> list[Line]:
         for words in statement.commands:
             _refuse_builtins(words)
         line = self.line(statement.written, has_pipe=statement.has_pipe)
@@ -138,69 +138,73 @@ class Shell:
         try:
             if not statement.is_simple:
                 raise NotAPart("it has a pipe, || or redirection")
-            return self._with_pytest(statement, sharded)
+            return replace(self)._with_pytest(statement)  # Its wrappers must change only a copy.
         except NotAPart as why:
             return [replace(line, reason=str(why))]
 
-    def _with_pytest(self, statement: ShellStatement, sharded: bool) -> list[Line]:
+    def _with_pytest(self, statement: ShellStatement) -> list[Line]:
         """Return the lines of a statement that mentions pytest, or raise NotAPart."""
-        words = statement.commands[0]
-        is_shell = wrappers.inline_script(wrappers.unwrap(words, self.root, self.cwd).words)
-        plain = sharded and not is_shell and pytest_lines.without_shard_flags(statement.written)
-        words = next(shell.statements(plain)).commands[0] if plain else words
-        unwrapped = wrappers.unwrap(words, self.root, self.cwd)
-        script, call = (
-            wrappers.inline_script(unwrapped.words),
-            wrappers.pytest_call(unwrapped.words),
-        )
-        if not script and not call:
-            raise NotAPart("another program starts its pytest")
-        if unknown := next((word for word in words if not word.is_literal), None):
-            where = "a variable within its quotes" if script else unknown.written
-            raise NotAPart(f"only the shell knows what {where} is")
-        if self.keeps_wrappers and (script or unwrapped.launcher or (call and call.python)):
+        words = self._enter_wrappers(statement.commands[0])
+        if script := wrappers.inline_script(words):
+            if not words[-1].is_literal:
+                raise NotAPart("only the shell knows what a variable within its quotes is")
+            return self._of_inline_script(script)
+        call = pytest_lines.pytest_call(words, is_parallel=self.is_parallel)
+        if call.python:
+            self.launcher = replace(self.launcher or Launcher(), python=shlex.quote(call.python))
+        if self.keeps_wrappers and self.launcher:
             raise NotAPart(self.keeps_wrappers)
-        inner = self._within(unwrapped, call.python if call else None)
-        if script:
-            inner.errexit, inner.pipefail, inner.is_inner = script.errexit, script.pipefail, True
-            return inner._of_inline_script(script.text, sharded)
-        assert call
-        line = inner.line(statement.written, has_pipe=False)
-        if mask := next(iter(pytest_lines.masks(line.env)), None):
-            raise NotAPart(f"it sets {mask}, which nox-tiers sets for its own workers")
-        line.pytest = pytest_lines.read_arguments(call, self.root, inner.cwd, inner.workspace)
-        if inner.launcher and inner.launcher.script and line.pytest.has_outside_path:
+        if masks := list(pytest_lines.masks(self.env)):
+            raise NotAPart(f"it sets {masks[0]}, which nox-tiers sets for its own workers")
+        pytest_lines.sort_arguments(call, self.root, self.cwd, self.workspace)
+        if self.launcher and self.launcher.script and call.has_outside_path:
             raise NotAPart("its tests are in the container, and not in this checkout")
-        line.is_sharded = bool(plain)
-        return [line]
+        return [replace(self.line(statement.written, has_pipe=False), pytest=call)]
 
-    def _within(self, unwrapped: Unwrapped, python: str | None) -> Shell:
-        """Return the state of the shell inside a command's wrappers."""
-        if (unwrapped.launcher and self.launcher) or (unwrapped.seconds and self.limit):
-            raise NotAPart("it has one launcher or time limit within another")
-        inner = replace(
-            self, env=self.env | unwrapped.env, launcher=unwrapped.launcher or self.launcher
-        )
-        if unwrapped.seconds:
-            inner.limit = Limit(self.statement, unwrapped.seconds)
-        if unwrapped.launcher and unwrapped.launcher.script:
-            inner.env, inner.workspace = unwrapped.env, unwrapped.launcher.workspace
-        if python:
-            inner.launcher = replace(inner.launcher or Launcher(), python=shlex.quote(python))
-        return inner
+    def _enter_wrappers(self, words: Sequence[Word]) -> Sequence[Word]:
+        """Apply what stands before a command's real program to this shell, and return the rest."""
+        assignments = []
+        while len(words) > 1:
+            length = 1
+            if ASSIGNMENT.match(words[0].written) and "+=" not in words[0].written:
+                name, _, value = words[0].text.partition("=")
+                self.env = self.env | {name: value}
+                assignments.append(words[0].written)
+            elif timeout := wrappers.time_limit(words):
+                if self.limit:
+                    raise NotAPart("it has one time limit within another")
+                seconds, length = timeout
+                self.limit = Limit(self.statement, seconds)
+            elif found := wrappers.launcher_of(words, self.root, self.cwd):
+                if self.launcher:
+                    raise NotAPart("it has one launcher within another")
+                launcher, length = found
+                # Variables such as UV_PYTHON are meant for the launcher itself.
+                self.launcher = replace(launcher, words=" ".join([*assignments, launcher.words]))
+                if launcher.script:  # The script decides which variables get into its container.
+                    self.env, self.workspace = {}, launcher.workspace
+            elif words[0].text != "env":
+                break
+            pytest_lines.refuse_variables(words[:length])
+            words = words[length:]
+        return words
 
-    def _of_inline_script(self, text: str, sharded: bool) -> list[Line]:
+    def _of_inline_script(self, script: InlineScript) -> list[Line]:
+        if self.keeps_wrappers:
+            raise NotAPart(self.keeps_wrappers)
+        self.errexit, self.pipefail, self.is_inner = script.errexit, script.pipefail, True
         try:
-            lines = self.lines(text, sharded)
+            lines = self.lines(script.text)
         except Entangled as why:
             raise NotAPart(f"within its quotes, {why}") from None
-        if reason := next((line.reason for line in lines if line.reason), None):
-            raise NotAPart(reason)
+        for line in lines:
+            if line.reason:
+                raise NotAPart(line.reason)
         return lines
 
 
 def _allow_failure(chain: Sequence[Line]) -> None:
-    """Handle lines whose failure a shell without -e ignores. Only an install can be kept so."""
+    """Make an install ignore its failure, as a shell without -e did. Refuse any other line."""
     if len(chain) == 1 and chain[0].prepares:
         if not chain[0].command.startswith("echo"):
             chain[0].written += " || true"
@@ -213,6 +217,6 @@ def _refuse_builtins(words: Sequence[Word]) -> None:
     program = [word.written for word in words if not ASSIGNMENT.match(word.written)]
     if not program:
         raise Entangled("it sets a variable of the shell")
-    for name in (program[0], " ".join(program[:2])):
-        if _BUILTINS.fullmatch(name) or wrappers.activates(words):
-            raise Entangled(f"it uses `{' '.join(program[:2])}`")
+    start = " ".join(program[:2])
+    if _BUILTINS.fullmatch(program[0]) or _BUILTINS.fullmatch(start) or wrappers.activates(words):
+        raise Entangled(f"it uses `{start}`")

@@ -11,13 +11,14 @@ from typing import Any
 from nox_tiers.ci.importing import shell
 from nox_tiers.host.accelerators.names import words_of
 
-AS_FOUND = "auto"
+AS_FOUND = "auto"  # As an accelerator, this means whatever the machine has.
 
 _NVIDIA_CARD = re.compile(r"[tl]4|l[24]0s?|a10g?|[av]100|a[34]0|g?[hb][123]00|h20")
 _AMD = re.compile(r"rocm|mi\d{2,3}[a-z]?|instinct|radeon")
 _NVIDIA = re.compile(r"\d*gpus?\d*|cuda\d*|nvidia|rtx\d*|mig|dgx")
 _VENDORS = {"tpu": "tpu", "xpu": "intel", "npu": "ascend", "ascend": "ascend"}
-_UNMANAGED = {"hpu", "gaudi", "neuron", "intel"}  # "intel" alone may mean a CPU.
+# nox-tiers knows no such devices, and "intel" alone may mean a CPU.
+_UNMANAGED = {"hpu", "gaudi", "neuron", "intel"}
 _INSTANCE_SIZE = re.compile(r"\d*xlarge")  # In g5.4xlarge, the 4 is not a number of GPUs.
 _COUNT = re.compile(
     r"(?:gpus?[-_]?|mi\d{3}x?_|[-_\d]x)([1-8]|16)(?![a-z\d])|(?<![a-z\d])([1-8]|16)(?:x|[-_]?gpu)"
@@ -38,7 +39,11 @@ class Group:
     container: str = ""  # This is the list of its plugins, as JSON.
     workdir: str | None = None
     name: str = field(default="", compare=False)  # It is named after its queue by default.
-    doubts: tuple[str, ...] = field(default=(), compare=False)
+    notes: tuple[str, ...] = field(default=(), compare=False)  # The user must check these.
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.accelerator not in (None, AS_FOUND)
 
 
 def accelerator_in(name: str) -> str | None:
@@ -63,18 +68,18 @@ def count_in(name: str) -> int | None:
     return int(match[1] or match[2]) if match else None
 
 
-def without_a_sign_of_gpus(queue: str, name: str, *doubts: str) -> Group:
+def without_a_sign_of_gpus(queue: str, name: str, *notes: str) -> Group:
     """Return the group for a queue that names no GPU.
 
     A CPU group hides all cards from its tests, so only a queue whose `name` says "cpu" becomes one.
     """
     if "cpu" in words_of(name):
-        return Group(queue, doubts=doubts)
+        return Group(queue, notes=notes)
     unknown = (
         'nothing says whether this queue has GPUs, so accelerator="auto" uses whatever a machine '
         'has; name the card, or "cpu"'
     )
-    return Group(queue, AS_FOUND, doubts=(*doubts, unknown))
+    return Group(queue, AS_FOUND, notes=(*notes, unknown))
 
 
 def guess_group(fields: Mapping[str, Any]) -> Group:
@@ -82,9 +87,9 @@ def guess_group(fields: Mapping[str, Any]) -> Group:
     agents = fields.get("agents", {})
     queue = agents.get("queue", "").strip()
     agents = {name: shell.with_defaults(value) for name, value in agents.items()}
-    doubts = []
+    notes = []
     if not queue:
-        doubts.append('the steps name no queue; correct "default" if yours has another name')
+        notes.append('the steps name no queue; correct "default" if yours has another name')
     denials = ("false", "0", "none")
     tags = " ".join(f"{name}-{value}" for name, value in agents.items() if value not in denials)
     plugins = json.dumps(fields.get("plugins"))
@@ -95,13 +100,11 @@ def guess_group(fields: Mapping[str, Any]) -> Group:
     elif gpus := _DOCKER_GPUS.search(plugins):
         accelerator, devices = accelerator or "nvidia", int(gpus[1] or 0) or devices
     if not accelerator:
-        return without_a_sign_of_gpus(queue or "default", agents.get("queue", ""), *doubts)
+        return without_a_sign_of_gpus(queue or "default", agents.get("queue", ""), *notes)
     if accelerator == "nvidia" and not limit:
-        doubts.append("the card is unknown, so any of NVIDIA's will do; name it, and its memory=")
+        notes.append("the card is unknown, so any of NVIDIA's will do; name it, and its memory=")
     if accelerator == "tpu":  # All TPUs of a host count as one device.
         devices = 1
     if not devices:
-        doubts.append(
-            "the number of GPUs is unknown, so a test sees all; give devices= their number"
-        )
-    return Group(queue or "default", accelerator, devices, doubts=tuple(doubts))
+        notes.append("the number of GPUs is unknown, so a test sees all; write it in devices=")
+    return Group(queue or "default", accelerator, devices, notes=tuple(notes))

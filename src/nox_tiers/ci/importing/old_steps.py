@@ -9,7 +9,6 @@ from typing import Any
 
 from nox_tiers.ci.importing.documents import Entry, template_error
 from nox_tiers.ci.importing.machines import Group
-from nox_tiers.terminal_text import one_line
 
 PLACEHOLDER = re.compile(r"\{\{-?\s*(?!matrix|end\b|else\b)[A-Za-z_][\w.]*\s*(?:\||-?\}\})")
 _ALWAYS_RUN = re.compile(r"image-build|(?:ensure-ci|refresh-rocm)-base-amd$")
@@ -34,9 +33,9 @@ class OldStep:
     needs: list[Any] | None = None  # This is its depends_on, if one was given or is implied.
     notes: list[str] = field(default_factory=list)  # The user must check these.
     group_label: str = ""
-    raw_because: str | None = None
+    raw_because: str | None = None  # If this is set, the step must stay raw, for this reason.
     sources: list[str] = field(default_factory=list)
-    is_join: bool = False  # The importer added it, to stand for the many steps before a wait.
+    is_join: bool = False  # The importer added it, to stand for the steps in its `needs`.
     # Only vLLM's dialect sets the following fields.
     hardware: Group | None = None
     cwd: str = "."
@@ -64,7 +63,7 @@ class OldStep:
 
     @property
     def runs_only_with_all(self) -> bool:
-        """Whether vLLM's generator ran the step only for a change that runs every step."""
+        """Whether vLLM's generator ran the step only if a change matched run_all_patterns."""
         return bool(self.workspace) and not (self.sources or self.optional or self.always_runs)
 
     @property
@@ -85,7 +84,7 @@ def standard_step(entry: Entry, fields: dict[str, Any]) -> OldStep:
     for key in [key for key in fields if not re.fullmatch(f"{_OF_ANY_STEP}|{of_kind}", key)]:
         value = fields.pop(key)
         if key == "source_file_dependencies" and not step.is_gate:
-            step.sources = texts(entry, key)
+            step.sources = entry.texts(key)
         else:
             step.notes.append(not_carried(key, value, "Buildkite has no such key for this step"))
     return step
@@ -93,55 +92,6 @@ def standard_step(entry: Entry, fields: dict[str, Any]) -> OldStep:
 
 def not_carried(key: str, value: object, why: str) -> str:
     return f"{key}: {json.dumps(value, ensure_ascii=False)} is not carried over: {why}"
-
-
-def is_true(value: object) -> bool:
-    return str(value).lower() in ("true", "yes", "on", "1")
-
-
-def as_text(value: object) -> str:
-    if value is None:
-        return ""
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def texts(entry: Entry, key: str) -> list[str]:
-    """Return a value that is one text or a list of texts, as a list."""
-    value = entry.get(key)
-    members = value if isinstance(value, list) else [value]
-    for member in members:
-        if isinstance(member, dict | list):
-            place = member if isinstance(member, Entry) else entry
-            place.refuse(key, f'{key} takes texts; put a text that contains ": " in quotes')
-    return [as_text(member) for member in members if member is not None]
-
-
-def pairs(entry: Entry, key: str) -> dict[str, str]:
-    value = entry.get(key) or {}
-    if isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value):
-        value = dict(item.split("=", 1) for item in value)
-    if not isinstance(value, dict) or any(isinstance(item, dict | list) for item in value.values()):
-        shown = one_line(repr(value), 80)  # repr() makes a no-break space visible.
-        entry.refuse(key, f"{key} is {shown}; write NAME: text, one a line")
-    return {name: as_text(member) for name, member in value.items()}
-
-
-def number(entry: Entry, key: str) -> int | None:
-    text = as_text(entry.get(key)).strip()
-    if text and not re.fullmatch(r"[0-9]{1,6}", text):
-        entry.refuse(key, f'{key} is "{text}"; give a whole number')
-    return int(text) if text else None
-
-
-def needs_of(entry: Entry) -> list[Any] | None:
-    if "depends_on" not in entry:
-        return None
-    value = entry["depends_on"]
-    needs = [need for need in (value if isinstance(value, list) else [value]) if need is not None]
-    for need in needs:
-        if isinstance(need, list) or (isinstance(need, dict) and "step" not in need):
-            entry.refuse("depends_on", 'depends_on takes keys; write "- KEY" or "- step: KEY"')
-    return [need if isinstance(need, dict) else as_text(need) for need in needs]
 
 
 def fields_of(entry: Entry) -> dict[str, Any]:
@@ -152,15 +102,15 @@ def fields_of(entry: Entry) -> dict[str, Any]:
         if name == "commands" and isinstance(value, dict):  # A whole step is nested in it.
             name = key
         elif name == "commands":
-            value = texts(entry, key)
+            value = entry.texts(key)
         elif name in ("label", "key"):
-            value = " ".join(texts(entry, key)) or None
+            value = " ".join(entry.texts(key)) or None
         elif name in ("env", "agents"):
-            value = pairs(entry, key) or None
+            value = entry.pairs(key) or None
         elif name in ("parallelism", "timeout_in_minutes") and "$" not in str(value):
-            value = number(entry, key) or None
+            value = entry.number(key) or None
         elif name in ("soft_fail", "allow_dependency_failure") and isinstance(value, str):
-            value = is_true(value)
+            value = entry.is_true(key)
         if name in fields:
             entry.refuse(key, f'"{key}" repeats "{name}" under another name; keep one of them')
         if name in ("label", "key", "agents") and PLACEHOLDER.search(str(value)):
@@ -170,19 +120,3 @@ def fields_of(entry: Entry) -> dict[str, Any]:
         if value is not None and name != "depends_on":
             fields[name] = value
     return fields
-
-
-def entries_of(holder: Entry) -> list[Entry]:
-    steps = holder.get("steps") or []
-    if not isinstance(steps, list):
-        holder.refuse("steps", 'steps must be a list; start each step with "- "')
-    entries = []
-    for step in steps:
-        if step in ("wait", "waiter", "block", "manual", "input"):
-            kind = str({"waiter": "wait", "manual": "block"}.get(step, step))
-            step = Entry(holder.file, holder.lines.get("steps", holder.line))
-            step[kind] = None
-        if not isinstance(step, Entry):
-            holder.refuse("steps", f"{step!r} is not a step; give it keys, such as command:")
-        entries.append(step)
-    return entries

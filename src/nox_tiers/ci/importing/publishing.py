@@ -31,22 +31,21 @@ _BEFORE_A_PROGRAM = re.compile(
     r"|make|just|run|bash|sh|python[\d.]*|-[a-z]*[cems]|\w+=.*|[\d.]+[smh]?|sudo|env|exec|time"
     r"|if|then|else|do|!|source|\."
 )
+# These commands only print or install the programs that they name.
 _ONLY_TALKS = re.compile(r"(?:echo|printf|which)\b|.*?\b(?:pip[\d.]*|apt(?:-get)?) .*install ")
 
 
-def why_it_publishes(
-    text: str, label: str, root: Path, cwd: str, launchers: Collection[str]
-) -> str | None:
+def why_it_publishes(text: str, label: str, root: Path, cwd: str, launcher: str) -> str | None:
     """Return why a step seems to publish something, or None.
 
-    The scripts in `launchers` are not read, since a local run never calls them.
+    The script that is its `launcher` is not read, since a local run never calls it.
     """
-    folders = {".", cwd}
+    folders = {".", cwd}  # A script that it calls may be in any of these.
     for command in _commands(text):
         words = command.replace("'", " ").replace('"', " ").split()
         if sending := _SENDS.search(command):
             return f"it runs {sending[0]}, which belongs on the CI's agents only"
-        if words[:1] == ["cd"]:
+        if words[:1] == ["cd"]:  # Only nine are followed, or each `cd` would double their number.
             folders |= {posixpath.join(folder, *words[1:2]) for folder in sorted(folders)[:9]}
             continue
         for before, word in zip(["", *words], words, strict=False):
@@ -54,7 +53,7 @@ def why_it_publishes(
             is_program = "=" not in word and _BEFORE_A_PROGRAM.fullmatch(before)
             if _NEEDS_AN_AGENT.fullmatch(name) or (is_program and _SAYS_SO.search(name.lower())):
                 return f"it runs {word}, which belongs on the CI's agents only"
-            if is_program and word not in launchers and (sent := _in_script(root, folders, word)):
+            if is_program and word != launcher and (sent := _in_script(root, folders, word)):
                 return f"its {word} runs {sent}, which belongs on the CI's agents only"
     if not CALLS_PYTEST.search(text) and (verb := _SAYS_SO.search(label.lower())):
         return f'its name says "{verb[0]}"'

@@ -1,4 +1,4 @@
-"""Reads the arguments of a pytest line: which are paths, and whether a part can take the rest."""
+"""Reads a call of pytest: which arguments are paths, and whether a part can take the others."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nox_tiers.ci.importing.shell import Word, within_checkout
-from nox_tiers.ci.importing.wrappers import PytestCall
+from nox_tiers.ci.importing.shell import Word, spaced, within_checkout, words_in
 from nox_tiers.plan.resolving import split_filters
 from nox_tiers.project import values
 
@@ -28,12 +27,11 @@ _NEEDS_OWN_PROCESS = re.compile(
     r"-h|-V|(?:-p)?no:(?:xdist|cacheprovider)|--(?:help|version|co|collect-?only|fixtures|markers"
     r"|setup-(?:only|plan)|pdb|trace|lf|last-failed|sw|stepwise|rootdir|pyargs|splits|tx|)(?:=.*)?"
 )
-_SHARD_FLAGS = tuple(
-    re.compile(rf"""\s--{flag}(?:=|\s+)("?)\$(?:{variable}|\{{{variable}(?::-\d+)?\}})\1(?!\S)""")
-    for flag, variable in (
-        ("shard-id", "BUILDKITE_PARALLEL_JOB"),
-        ("num-shards", "BUILDKITE_PARALLEL_JOB_COUNT"),
-    )
+# In these two patterns, JOB stands for BUILDKITE_PARALLEL_JOB.
+_SHARD_ID = r"""\s--shard-id[=\s]("?)\$(?:JOB|\{JOB(?::-\d+)?\})\1(?!\S)"""
+_NUM_SHARDS = r"""\s--num-shards[=\s](?:\d+|("?)\$(?:JOB_COUNT|\{JOB_COUNT(?::-\d+)?\})\1)(?!\S)"""
+_PYTEST = re.compile(
+    r"(?:(?P<python>(?:\S*/)?python[\d.]*)(?: -[uB])* -m |(?P<bin>\S*env\S*/bin/)?)py\.?test(?= |$)"
 )
 CALLS_PYTEST = re.compile(r"(?<![\w.=-])(?<!install )(?<!--with )py\.?test(?![\w./=<>-])")
 
@@ -47,19 +45,49 @@ class PytestLine:
     """A shell line that calls pytest, taken apart."""
 
     words: Sequence[Word]  # These are pytest's arguments as they were written.
-    as_module: bool
+    as_module: bool  # The line has `python -m pytest`.
+    python: str | None  # This is its interpreter, unless that is simply the one on PATH.
+    is_sharded: bool  # The line had pytest-shard's flags, which `words` now lacks.
     paths: list[str] = field(default_factory=list)  # They start at the project's top folder.
     args: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     has_outside_path: bool = False
 
 
-def without_shard_flags(line: str) -> str | None:
-    """Return the line without pytest-shard's two flags, or None unless parallelism sets them."""
-    count = r"\s--num-shards(?:=|\s+)\d+(?!\S)"
-    line, ids = _SHARD_FLAGS[0].subn("", line)
-    line, totals = re.subn(f"{_SHARD_FLAGS[1].pattern}|{count}", "", line)
-    return line if ids == totals == 1 else None
+def pytest_call(words: Sequence[Word], *, is_parallel: bool) -> PytestLine:
+    """Return the call of pytest that these words are, or raise NotAPart.
+
+    In a step with `parallelism`, the flags that give each job its shard are taken out.
+    """
+    if not (match := _PYTEST.match(spaced(words))):
+        raise NotAPart("another program starts its pytest")
+    python = None
+    if match["bin"]:
+        python = posixpath.join(posixpath.dirname(words[0].text), "python3")
+    elif match["python"] not in (None, "python", "python3"):
+        python = words[0].text
+    arguments = words[match[0].count(" ") + 1 :]
+    unsharded = _without_shard_flags(arguments) if is_parallel else None
+    if unsharded is not None:
+        arguments = unsharded
+    refuse_variables([words[0], *arguments])
+    return PytestLine(arguments, bool(match["python"]), python, is_sharded=unsharded is not None)
+
+
+def refuse_variables(words: Sequence[Word]) -> None:
+    for word in words:
+        if not word.is_literal:
+            raise NotAPart(f"only the shell knows what {word.written} is")
+
+
+def _without_shard_flags(words: Sequence[Word]) -> list[Word] | None:
+    """Return the words without pytest-shard's two flags, or None unless parallelism sets them."""
+    text = "".join(f" {word.written}" for word in words)
+    for flag in (_SHARD_ID, _NUM_SHARDS):
+        text, count = re.subn(flag.replace("JOB", "BUILDKITE_PARALLEL_JOB"), "", text)
+        if count != 1:
+            return None
+    return words_in(text)
 
 
 def masks(env: Mapping[str, str]) -> dict[str, str]:
@@ -73,17 +101,17 @@ def masks(env: Mapping[str, str]) -> dict[str, str]:
     return refused
 
 
-def read_arguments(call: PytestCall, root: Path, cwd: str, workspace: str | None) -> PytestLine:
-    """Split a call's words into paths and other arguments. In doubt, all stay arguments."""
-    line, doubt, previous = PytestLine(call.arguments, call.as_module), None, ""
+def sort_arguments(line: PytestLine, root: Path, cwd: str, workspace: str | None) -> None:
+    """Fill in the line's paths and other arguments. In doubt, all of them stay arguments."""
+    doubt, previous = None, ""
     for word in line.words:
         text = word.text
         if _NEEDS_OWN_PROCESS.fullmatch(text) or text.startswith("@"):
             raise NotAPart(f"{text} needs a pytest of its own")
         file, separator, names = text.partition("::")
         path = within_checkout(posixpath.normpath(posixpath.join(cwd, file)), workspace)
-        open_option = re.fullmatch(r"-[xsvql]*\w|--[^=]+", previous)
-        if text.startswith("-") or (open_option and not _SWITCH.fullmatch(previous)):
+        follows_option = re.fullmatch(r"-[xsvql]*\w|--[^=]+", previous)
+        if text.startswith("-") or (follows_option and not _SWITCH.fullmatch(previous)):
             is_value = text.startswith("-") or _TAKES_A_VALUE.fullmatch(previous)
             if not is_value and _may_name_tests(root, path, text):
                 doubt = f"{text} may be a path or the value of {previous}"
@@ -99,13 +127,12 @@ def read_arguments(call: PytestCall, root: Path, cwd: str, workspace: str | None
             line.notes.append("xdist's -n has no effect; for several workers, drop exclusive=")
         previous = text
     if any(len(filters) > 1 for filters in split_filters(line.args)[1:]):
-        raise NotAPart("it repeats -m or -k, of which pytest keeps the last and nox-tiers all")
+        raise NotAPart("it repeats -m or -k; pytest obeys the last, but a part obeys them all")
     if doubt:
         if any(word.is_glob for word in line.words):
             raise NotAPart(doubt)
         line.paths, line.args = [], [word.text for word in line.words]
         line.notes.append(f"{doubt}, so that line's paths stay in args=")
-    return line
 
 
 def _may_name_tests(root: Path, path: str, text: str) -> bool:

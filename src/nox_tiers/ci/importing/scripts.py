@@ -30,47 +30,59 @@ class Script:
     nox: str | None = None  # This shell line starts nox under the launcher.
 
     @property
+    def lines(self) -> list[Line]:
+        return [*self.setup, *self.parts]
+
+    @property
     def pytest_lines(self) -> list[Line]:
         return [line for line in self.parts if line.pytest]
 
     @property
     def env(self) -> dict[str, str]:
         """The variables that all of its lines share."""
-        first, *others = [line.env for line in (*self.setup, *self.parts)]
+        first, *others = [line.env for line in self.lines]
         return dict(item for item in first.items() if all(item in env.items() for env in others))
 
 
-def translate(start: Shell, text: str, *, sharded: bool) -> Script:
+def translate(start: Shell, text: str) -> Script:
     """Return a step's commands, taken apart as far as that changes nothing.
 
-    It first tries to open wrappers too, then to leave those closed, and else keeps one script.
+    The first try also opens wrappers such as `uv run`. The second leaves those as they are. If that
+    fails too, all commands become one part.
     """
     try:
-        script = _taken_apart(replace(start), text, sharded)
+        script = _taken_apart(replace(start), text)
     except (NotAPart, Entangled) as why:
         try:
-            script = _taken_apart(replace(start, keeps_wrappers=str(why)), text, sharded)
+            script = _taken_apart(replace(start, keeps_wrappers=str(why)), text)
         except Entangled as tie:
             whole = start.line(text, has_pipe=bool(re.search(r"(?<!\|)\|(?!\|)", text)))
             whole.reason = f"its lines stay in one shell, since {tie}"
             script = Script(parts=[whole], cwd=start.cwd)
-    for line in (*script.setup, *script.parts):
-        _move_masks(line)
+    for line in script.lines:
+        if masks := pytest_lines.masks(line.env):  # `env=` refuses these, so the line exports them.
+            line.written = f"{exports(masks)}\n{line.written}"
+            line.env = {name: value for name, value in line.env.items() if name not in masks}
     return script
 
 
-def _taken_apart(start: Shell, text: str, sharded: bool) -> Script:
-    script = _arranged(start.lines(text, sharded), sharded)
-    _settle_folder(script)
+def _taken_apart(start: Shell, text: str) -> Script:
+    lines = start.lines(text)
+    first = _first_part(lines, is_parallel=start.is_parallel)
+    tests = [line for line in lines if line.pytest] or lines[first:]
+    script = Script(lines[:first], lines[first:], tests[0].cwd)
+    for line in script.pytest_lines:
+        if line.cwd != script.cwd:  # A suite has only one `cwd`.
+            _make_command(line, "it runs in another folder than the first pytest line")
     _settle_limit(script)
-    if any(line.launcher for line in (*script.setup, *script.parts)):
+    if any(line.launcher for line in lines):
         _settle_launcher(script, text)
     script.notes += [note for line in script.parts if line.pytest for note in line.pytest.notes]
     return script
 
 
-def _arranged(lines: list[Line], sharded: bool) -> Script:
-    """Divide lines into setup and parts.
+def _first_part(lines: list[Line], *, is_parallel: bool) -> int:
+    """Return the index of the first line that is not setup.
 
     A service must be started in the setup: that stays alive for the tests, but a Command does not.
     """
@@ -78,14 +90,14 @@ def _arranged(lines: list[Line], sharded: bool) -> Script:
     def is_service(line: Line) -> bool:
         return not (line.pytest or line.reason) and bool(_STARTS_A_SERVICE.search(line.written))
 
-    def is_setup(line: Line) -> bool:  # Every shard ran all lines that came before pytest.
-        return not (line.pytest or line.reason) and (sharded or line.prepares or is_service(line))
+    def is_setup(line: Line) -> bool:  # Every parallel job ran all lines that came before pytest.
+        is_test = line.pytest or line.reason
+        return not is_test and (is_parallel or line.prepares or is_service(line))
 
     first = next((index for index, line in enumerate(lines) if not is_setup(line)), len(lines) - 1)
     if service := next(filter(is_service, lines[first:-1]), None):
         raise Entangled(f"`{service.written}` may start a service for the next ones")
-    tests = [line for line in lines if line.pytest] or lines[first:]
-    return Script(lines[:first], lines[first:], tests[0].cwd)
+    return first
 
 
 def _make_command(line: Line, reason: str) -> None:
@@ -95,19 +107,13 @@ def _make_command(line: Line, reason: str) -> None:
     line.pytest, line.reason, line.limit = None, reason, None
 
 
-def _settle_folder(script: Script) -> None:
-    """Make Commands of pytest lines in other folders, since a suite has only one `cwd`."""
-    for line in script.pytest_lines:
-        if line.cwd != script.cwd:
-            _make_command(line, "it runs in another folder than the first pytest line")
-
-
 def _settle_limit(script: Script) -> None:
     """Give the suite the sum of its lines' time limits, provided that every part has one."""
     limits = {line.limit for line in script.parts}
     if None in limits:
-        for line in (line for line in (*script.setup, *script.parts) if line.limit):
-            _make_command(line, "it has a time limit that the other lines do not share")
+        for line in script.lines:
+            if line.limit:
+                _make_command(line, "it has a time limit that the other lines do not share")
         return
     script.seconds = sum(limit.seconds for limit in limits if limit)
     if len(limits) > 1:
@@ -121,10 +127,13 @@ def _settle_launcher(script: Script, text: str) -> None:
     launcher = next((line.launcher for line in script.pytest_lines if line.launcher), None)
     if not launcher:
         raise NotAPart("none of its lines is a plain pytest run")
-    lines = [*script.setup, *script.parts]
-    outside = [line for line in script.setup if not _is_under(line, launcher)]
-    first, *_ = inside = lines[len(outside) :]
-    if lines[: len(outside)] != outside or not all(_may_join(line, launcher) for line in inside):
+    # These lines must run before nox starts. That includes any install into an activated
+    # environment, since it may be what installs nox.
+    outside = [line for line in script.setup if not launcher.words or line.launcher != launcher]
+    inside = script.lines[len(outside) :]
+    first = inside[0]
+    come_first = script.setup[: len(outside)] == outside
+    if not come_first or not all(_may_join(line, launcher) for line in inside):
         raise NotAPart("its lines do not all run in one environment")
     statements = list(shell.statements(text))
     before = statements[: first.statement]
@@ -147,14 +156,6 @@ def _settle_launcher(script: Script, text: str) -> None:
     script.nox = " && ".join([*(statement.written for statement in before), nox])
 
 
-def _is_under(line: Line, launcher: Launcher) -> bool:
-    """Return whether a setup line can run after nox has started under the launcher.
-
-    An install into an activated environment cannot, since it may be what installs nox.
-    """
-    return bool(launcher.words) and line.launcher == launcher
-
-
 def _may_join(line: Line, launcher: Launcher) -> bool:
     """Return whether a line does the same as before when it runs under this launcher."""
     if line.launcher or line.pytest or launcher.script:
@@ -162,13 +163,6 @@ def _may_join(line: Line, launcher: Launcher) -> bool:
     # A runner such as `uv run` changes PATH, which would affect a line that ran outside it.
     is_unaffected = wrappers.has_own_runner(line.command) or line.command.startswith("echo ")
     return is_unaffected or not launcher.words
-
-
-def _move_masks(line: Line) -> None:
-    """Export in the line's own text the variables that `env=` refuses."""
-    if masks := pytest_lines.masks(line.env):
-        line.written = f"{exports(masks)}\n{line.written}"
-        line.env = {name: value for name, value in line.env.items() if name not in masks}
 
 
 def exports(env: Mapping[str, str]) -> str:

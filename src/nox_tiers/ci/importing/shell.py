@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+# Within a word, this matches a quoted piece or an escaped character.
 _PIECE = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
 _TOKEN = re.compile(
     r"(?P<blank>(?:[ \t\r]|\\\n)+|#[^\n]*)"
@@ -17,7 +18,9 @@ _TOKEN = re.compile(
     rf"""|(?P<word>(?:{_PIECE}|[^ \t\r\n|&;<>()'"\\])+)|(?P<stray>.)""",
     re.DOTALL,
 )
+# Buildkite's upload turns `$$` and `\$` into `$`, and fills in the variables that group 1 matches.
 _AT_UPLOAD = re.compile(r"\\\\|\$\$|\\\$|(\$\{[^}\n]*\}?|\$[A-Za-z_]\w*)")
+# These expansions run other commands, or may depend on what earlier lines did.
 _BEYOND_A_LINE = re.compile(r"`|\$[(?!$]|\$_\b|\$\{(?!\w+(?::?-[\w./-]*)?\})")
 _JOINS = ("&&", "||", "|", "|&")
 _LONGEST_SCRIPT = 1 << 17
@@ -45,9 +48,8 @@ class Word(NamedTuple):
     @property
     def is_literal(self) -> bool:
         """Whether a program receives exactly `text`, unless the word is a glob."""
-        return "$" not in _expandable(self.written) and not re.search(
-            r"(?:^|[=:])~|\{.*(?:,|\.\.).*\}", self._bare
-        )
+        has_tilde_or_braces = re.search(r"(?:^|[=:])~|\{.*(?:,|\.\.).*\}", self._bare)
+        return not has_tilde_or_braces and "$" not in _expandable(self.written)
 
     @property
     def is_glob(self) -> bool:
@@ -59,7 +61,7 @@ class ShellStatement(NamedTuple):
     """One shell command, or several that pipes or || join."""
 
     written: str
-    commands: Sequence[Sequence[Word]]  # There are several if pipes or || join them.
+    commands: Sequence[Sequence[Word]]
     is_simple: bool  # It is one command, with no redirection.
     has_pipe: bool
     follows_and: bool  # && joins it to the statement before.
@@ -105,6 +107,15 @@ def script_text(root: Path, name: str) -> str:
         return ""
     is_shell = name.endswith(".sh") or re.match(r"#!.*\b(?:ba)?sh\b", text)
     return text.replace("\\\n", " ") if is_shell else ""
+
+
+def words_in(command: str) -> list[Word]:
+    return [Word(token[0]) for token in _TOKEN.finditer(command) if token["word"]]
+
+
+def spaced(words: Sequence[Word]) -> str:
+    """Join words for a pattern to match, so that a space always marks the end of a word."""
+    return " ".join(re.sub(r"\s", "_", word.text) for word in words)
 
 
 def statements(script: str) -> Iterator[ShellStatement]:

@@ -41,7 +41,7 @@ def _totals(imported: Imported) -> str:
 def _to_check(imported: Imported) -> str:
     """Return the list of notes. Each appears once, with the steps and groups that it is about."""
     lines = list(imported.pipeline.notes)
-    lines += [f"{listing(names, 3)}: {note}" for note, names in imported.doubts_by_text().items()]
+    lines += [f"{listing(names, 3)}: {note}" for note, names in imported.notes().items()]
     heading = "To check (marked CHECK in sessions/):"
     return "\n  ".join([heading, *(one_line(line, 500) for line in lines)]) if lines else ""
 

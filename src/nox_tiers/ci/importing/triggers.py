@@ -12,7 +12,6 @@ from itertools import chain
 from pathlib import Path
 
 from nox_tiers.ci.importing.documents import Entry
-from nox_tiers.ci.importing.old_steps import texts
 from nox_tiers.project.paths import is_glob
 
 # This splits a regular expression into its plain start and the rest. A dot counts as plain text.
@@ -50,15 +49,14 @@ def run_all_sources(config: Entry, notes: list[str]) -> list[str]:
     """Return as sources vLLM's run_all_patterns, which are regexes for the start of a path."""
     sources = []
     for key, sign in (("run_all_patterns", ""), ("run_all_exclude_patterns", "!")):
-        for pattern in texts(config, key):
+        for pattern in config.texts(key):
             source, is_exact = _as_glob(pattern)
             if is_exact or not sign:
                 sources.append(sign + source)
             if not is_exact:
-                notes.append(
-                    f"{config.place(key)}: {pattern} has no exact glob, so it now matches more"
-                )
-    return sources if texts(config, "run_all_patterns") else []
+                note = f"{pattern} has no exact glob, so steps now run for more changes"
+                notes.append(f"{config.place(key)}: {note}")
+    return sources if config.texts("run_all_patterns") else []
 
 
 def _as_glob(pattern: str) -> tuple[str, bool]:

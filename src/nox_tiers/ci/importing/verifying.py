@@ -46,10 +46,6 @@ _PYTEST = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
 _SAME, _DIFFERENT, _FAILED, _SKIPPED = "same", "different", "could not collect", "not compared"
 
 
-class _SelectsNothing(Exception):
-    """An old line selects no test. That failed its step, and leaves nothing to compare."""
-
-
 def verify(imported: Imported, project: Project) -> int:
     """Show how each step compares, and return the exit status."""
     suites = {name: replace(suite, setup=()) for name, suite in project.suites.items()}
@@ -87,23 +83,27 @@ def _compare(step: Converted, project: Project) -> tuple[str, str]:
     mask = variables.seeing(machine, machine.gpus)
     launcher = step.script.launcher
     workspace = launcher.workspace if launcher and launcher.script else step.old.workspace
-    with tempfile.TemporaryDirectory(prefix="nox-tiers-") as folder:
-        scratch = Path(folder)
-        try:
-            old: Counter[str] = Counter()
-            for line in step.script.pytest_lines:
-                old.update(_old_ids(line, workspace, project.root, scratch, mask))
-            new = Counter(_new_ids(step, project, machine))
-        except _SelectsNothing as line:
-            return _DIFFERENT, f"`{line}` selects no test, which fails its step, before and now"
-        except (UserError, MachineFault) as error:
-            return _FAILED, str(error)
+    old: Counter[str] = Counter()
+    try:
+        for line in step.script.pytest_lines:
+            with tempfile.TemporaryDirectory(prefix="nox-tiers-") as scratch:
+                ids = _old_ids(line, workspace, project.root, Path(scratch), mask)
+            if not ids:
+                shown = one_line(line.written, 100)
+                return (
+                    _DIFFERENT,
+                    f"`{shown}` selects no test, which fails its step, before and now",
+                )
+            old.update(ids)
+        new = Counter(_new_ids(step, project, machine))
+    except (UserError, MachineFault) as error:
+        return _FAILED, str(error)
     if old == new:
         return _SAME, count_of(old.total(), "test")
     lines = [f"{count_of(old.total(), 'test')} before, {new.total():,} now"]
-    for side, ids in (("only before", old - new), ("only now", new - old)):
-        if ids:
-            lines.append(f"{side}: {listing(ids, 10)}")
+    for side, extra in (("only before", old - new), ("only now", new - old)):
+        if extra:
+            lines.append(f"{side}: {listing(extra, 10)}")
     return _DIFFERENT, "\n".join(lines)
 
 
@@ -135,13 +135,13 @@ def _old_ids(
 ) -> list[str]:
     assert line.pytest
     cwd, file = root / line.cwd, scratch / "ids.json"
-    file.unlink(missing_ok=True)
     command = [sys.executable, *(["-m", "pytest"] if line.pytest.as_module else ["-c", _PYTEST])]
     command += ["--collect-only", "-p", id_lister.__name__, "-o", f"cache_dir={scratch / 'cache'}"]
     for word in line.pytest.words:
         moved = within_checkout(word.text, workspace)
         text = word.text if moved == word.text else str(root / moved)
-        command += (word.is_glob and sorted(glob.glob(text, root_dir=cwd))) or [text]  # noqa: PTH207
+        matches = glob.glob(text, root_dir=cwd) if word.is_glob else []  # noqa: PTH207
+        command += sorted(matches) or [text]
     ours = {id_lister.FILE: str(file), id_lister.ROOT: str(root)}
     try:
         done = subprocess.run(
@@ -156,7 +156,7 @@ def _old_ids(
     except subprocess.TimeoutExpired:
         raise UserError(f"`{line.written}` took over {_COLLECTION_SECONDS} seconds") from None
     if done.returncode == _NO_TESTS:
-        raise _SelectsNothing(one_line(line.written, 100))
+        return []
     if done.returncode or not file.exists():
         last = os.fsdecode(done.stdout).strip().splitlines()[-8:]
         raise UserError("\n".join([f"the old line: {one_line(line.written, 150)}", *last]))

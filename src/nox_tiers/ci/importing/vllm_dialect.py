@@ -10,17 +10,7 @@ from typing import Any
 
 from nox_tiers.ci.importing import machines
 from nox_tiers.ci.importing.documents import Entry
-from nox_tiers.ci.importing.old_steps import (
-    OldStep,
-    entries_of,
-    fields_of,
-    is_true,
-    needs_of,
-    not_carried,
-    number,
-    pairs,
-    texts,
-)
+from nox_tiers.ci.importing.old_steps import OldStep, fields_of, not_carried
 from nox_tiers.ci.importing.shell import within_checkout
 from nox_tiers.host.accelerators.names import vendor_of
 
@@ -53,31 +43,37 @@ _QUEUES = {
     "ascend_npu": "ascend",
 }
 _ON_KUBERNETES = ("a100_queue", "mithril-h100-pool", "b200-k8s")
-_DOUBT = (
+_TO_CONFIRM = (
     "vLLM's generator chose the queue and the container; confirm queue=, and that step= has the "
     "docker or kubernetes plugin, with your image and volumes"
 )
 
 
 def is_used_by(document: Entry) -> bool:
-    entries = entries_of(document)
-    if any(entry.keys() & {"agents", "steps", "wait"} for entry in entries):
+    """Return whether a document is in vLLM's dialect. Plain pipelines borrow some of its keys."""
+    keys = {key for entry in document.steps() for key in entry}
+    if keys & {"agents", "steps", "wait"}:
         return False
-    return "group" in document or any(_OF_VLLM & entry.keys() for entry in entries)
+    if "group" in document:
+        return True
+    is_plain = keys & {"plugins", "block", "input", "trigger"} or document.keys() & {
+        "agents",
+        "env",
+    }
+    return bool(keys & _OF_VLLM) and not is_plain
 
 
 def image_of(configs: Sequence[Entry]) -> str | None:
     """Return the image of a pull request's build, as the generator's settings name it."""
     for config in configs:
-        if (registry := texts(config, "registries")) and (
-            repositories := pairs(config, "repositories")
-        ):
-            return f"{registry[0]}/{repositories.get('premerge')}:$BUILDKITE_COMMIT"
+        registries = config.texts("registries")
+        if registries and (repositories := config.pairs("repositories")):
+            return f"{registries[0]}/{repositories.get('premerge')}:$BUILDKITE_COMMIT"
     return None
 
 
 def steps_of(document: Entry, image: str | None) -> list[OldStep]:
-    steps = [step for entry in entries_of(document) for step in _with_mirrors(document, entry)]
+    steps = [step for entry in document.steps() for step in _with_mirrors(document, entry)]
     for step in steps:
         step.container = _container(step, image) if image else None
     return steps
@@ -88,7 +84,7 @@ def _container(step: OldStep, image: str) -> list[Any] | None:
     group = step.hardware
     assert group
     is_nvidia = vendor_of(group.accelerator or "") == "nvidia"
-    runs_on_host = step.raw_because or is_true(step.entry.get("no_plugin"))
+    runs_on_host = step.raw_because or step.entry.is_true("no_plugin")
     if runs_on_host or (group.accelerator and not is_nvidia):
         return None
     if group.queue in _ON_KUBERNETES:
@@ -104,7 +100,6 @@ def _container(step: OldStep, image: str) -> list[Any] | None:
 
 def _with_mirrors(document: Entry, entry: Entry) -> Iterator[OldStep]:
     step = _step(document, entry)
-    step.needs = step.needs or needs_of(document)
     yield step
     mirrors = entry.get("mirror") or {}
     if not isinstance(mirrors, dict):
@@ -117,32 +112,33 @@ def _with_mirrors(document: Entry, entry: Entry) -> Iterator[OldStep]:
 
 
 def _step(document: Entry, entry: Entry) -> OldStep:
-    fields = fields_of(entry)
-    standard = {key: value for key, value in fields.items() if key in _STANDARD}
-    step = OldStep(entry, standard, needs_of(entry))
-    for key in (key for key in fields if key not in _STANDARD | _OF_VLLM):
-        why = _REMEDIES.get(key, "the importer does not know this key")
-        step.notes.append(not_carried(key, fields[key], why))
-    step.group_label = " ".join(texts(document, "group"))
+    step = OldStep(entry, {}, entry.needs() or document.needs())
+    for key, value in fields_of(entry).items():
+        if key in _STANDARD:
+            step.fields[key] = value
+        elif key not in _OF_VLLM:
+            why = _REMEDIES.get(key, "the importer does not know this key")
+            step.notes.append(not_carried(key, value, why))
+    step.group_label = " ".join(document.texts("group"))
     step.hardware = _group(entry)
-    step.fields["agents"] = pairs(entry, "agent_tags") | {"queue": step.hardware.queue}
-    step.sources = texts(entry, "source_file_dependencies")
-    step.optional = is_true(entry.get("optional"))
+    step.fields["agents"] = entry.pairs("agent_tags") | {"queue": step.hardware.queue}
+    step.sources = entry.texts("source_file_dependencies")
+    step.optional = entry.is_true("optional")
+    # The generator runs a step in tests/, unless its file has a group that depends on nothing.
     in_tests = document.get("depends_on") or "group" not in document
-    folder = "".join(texts(entry, "working_dir")) or ("tests" if in_tests else ".")
+    folder = "".join(entry.texts("working_dir")) or ("tests" if in_tests else ".")
     step.workspace = _WORKSPACE
     step.cwd = within_checkout(posixpath.normpath(folder), _WORKSPACE)
     if step.label.startswith(":docker:"):
         step.cwd, step.raw_because = ".", "it builds an image"
         step.fields["agents"] = {"queue": _QUEUES["cpu"]}
         step.notes.append("the generator chose its queue and filled in its variables; confirm them")
-    elif (nodes := number(entry, "num_nodes") or 1) > 1:
+    elif (nodes := entry.number("num_nodes") or 1) > 1:
         # Such a step runs on the host, in the checkout, and its own commands start the nodes.
         step.cwd, step.raw_because = ".", f"it spans {nodes} hosts"
         step.notes.append(f"it has num_nodes: {nodes}; confirm that its commands start them all")
     if step.hardware.accelerator == "amd":
-        needs = step.needs or needs_of(document) or []
-        others = [need for need in needs if need not in ("image-build", _AMD_IMAGE)]
+        others = [need for need in step.needs or [] if need not in ("image-build", _AMD_IMAGE)]
         step.needs = [_AMD_IMAGE, *others]
         step.fields.setdefault("timeout_in_minutes", _AMD_MINUTES)
     return step
@@ -156,7 +152,7 @@ def _amd_mirror(document: Entry, original: OldStep, mirror: Entry) -> OldStep:
     if "commands" in mirror:
         entry.pop("command", None)
     entry.update({"label": f"AMD: {original.label}", "depends_on": [_AMD_IMAGE], **mirror})
-    entry["env"] = pairs(original.entry, "env") | pairs(mirror, "env")
+    entry["env"] = original.entry.pairs("env") | mirror.pairs("env")
     if original.key:
         entry.setdefault("key", f"amd-{original.key}")
     step = _step(document, entry)
@@ -169,8 +165,8 @@ def _amd_mirror(document: Entry, original: OldStep, mirror: Entry) -> OldStep:
 
 
 def _group(entry: Entry) -> machines.Group:
-    device = "".join(texts(entry, "device") or texts(entry, "gpu")).strip().lower() or "l4"
-    count = number(entry, "num_devices") or number(entry, "num_gpus")
+    device = "".join(entry.texts("device") or entry.texts("gpu")).strip().lower() or "l4"
+    count = entry.number("num_devices") or entry.number("num_gpus")
     accelerator = machines.accelerator_in(device)
     if accelerator == "amd":
         queue, count = f"amd_{device}", machines.count_in(device) or count
@@ -179,12 +175,11 @@ def _group(entry: Entry) -> machines.Group:
     else:
         is_nvidia = accelerator and vendor_of(accelerator) == "nvidia"
         queue = _QUEUES.get(device, device if is_nvidia else device.replace("_", "-"))
-    if is_true(entry.get("no_gpu")):
-        return machines.Group(queue, name=f"{device}-no-gpu", doubts=(_DOUBT,))
+    if entry.is_true("no_gpu"):
+        return machines.Group(queue, name=f"{device}-no-gpu", notes=(_TO_CONFIRM,))
     if not accelerator:
-        return replace(
-            machines.without_a_sign_of_gpus(queue, f"{device} {queue}", _DOUBT), name=device
-        )
+        group = machines.without_a_sign_of_gpus(queue, f"{device} {queue}", _TO_CONFIRM)
+        return replace(group, name=device)
     memory = f"{size[1]}GB" if (size := re.search(r"_([1-9]\d*)gb", device)) else None
     name = f"{device}-x{count}" if (count or 1) > 1 and accelerator != "amd" else device
-    return machines.Group(queue, accelerator, count or 1, memory, name=name, doubts=(_DOUBT,))
+    return machines.Group(queue, accelerator, count or 1, memory, name=name, notes=(_TO_CONFIRM,))

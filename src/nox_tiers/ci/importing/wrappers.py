@@ -1,16 +1,15 @@
-"""Reads what stands before a command's real program: variables, a time limit or a launcher."""
+"""Recognises the programs that start another one: `timeout`, `bash -c` and launchers."""
 
 from __future__ import annotations
 
 import os
-import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from nox_tiers.ci.importing import shell
-from nox_tiers.ci.importing.shell import ASSIGNMENT, Word
+from nox_tiers.ci.importing.shell import Word, script_text, spaced
 
 # A runner's `run` command starts any program in an environment. Each pattern matches the runner's
 # options that take no value.
@@ -31,13 +30,9 @@ _TIMEOUT = re.compile(
     r"|--preserve-status) )*(\d{1,6}(?:\.\d+)?)([smhd]?) "
 )
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_PYTEST = re.compile(
-    r"(?:(?P<python>(?:\S*/)?python[\d.]*)(?: -[uB])* -m |(?P<bin>\S*env\S*/bin/)?)py\.?test(?= |$)"
-)
 _SHELL = re.compile(
     r"(?:/usr)?(?:/bin/)?(?:ba)?sh ((?:-[euxvc]*o (?:pipefail|errexit) |-[euxvc]+ )+)"
 )
-_AS_USUAL = ("python", "python3")
 # A project's own run-in-docker script is recognised by its text, and not by its name.
 _RUNS_ITS_ARGUMENTS = re.compile(
     r"(?m)^[ \t]*(?:exec +|sudo +)*(?:docker|podman)(?:[ -]compose\b[^\n]*?)? +(?:run|exec) "
@@ -57,69 +52,38 @@ class Launcher:
     workspace: str | None = None  # The container has the checkout in this folder.
 
 
-@dataclass
-class Unwrapped:
-    """A command without its wrappers."""
-
-    words: Sequence[Word]
-    env: dict[str, str] = field(default_factory=dict)
-    seconds: float | None = None
-    launcher: Launcher | None = None
-
-
-@dataclass(frozen=True)
-class InlineScript:
-    """The argument of `bash -c`."""
+class InlineScript(NamedTuple):
+    """The argument of `bash -c`, and the options of that shell."""
 
     text: str
     errexit: bool
     pipefail: bool
 
 
-@dataclass(frozen=True)
-class PytestCall:
-    """The arguments of pytest, and the interpreter if that is not simply the one on PATH."""
-
-    arguments: Sequence[Word]
-    as_module: bool
-    python: str | None
+def time_limit(words: Sequence[Word]) -> tuple[float, int] | None:
+    """If a command starts with `timeout`, return its seconds and how many words it takes up."""
+    if match := _TIMEOUT.match(spaced(words)):
+        return float(match[1]) * _SECONDS[match[2]], match[0].count(" ")
+    return None
 
 
-def unwrap(words: Sequence[Word], root: Path, cwd: str) -> Unwrapped:
-    """Take the known wrappers off a command, up to the first unknown or repeated one."""
-    command = Unwrapped(words)
-    while len(rest := command.words) > 1:
-        taken = 1
-        if ASSIGNMENT.match(rest[0].written) and "+=" not in rest[0].written:
-            name, _, value = rest[0].text.partition("=")
-            command.env[name] = value
-        elif command.seconds is None and (limit := _TIMEOUT.match(_spaced(rest))):
-            command.seconds, taken = float(limit[1]) * _SECONDS[limit[2]], limit[0].count(" ")
-        elif not command.launcher and (taken := _runner_length(rest)):
-            # Variables such as UV_PYTHON are for the runner itself.
-            command.launcher = Launcher(_launching(words, rest, taken))
-        elif not command.launcher and (script := _docker_script(rest, root, cwd)):
-            taken = 1 if rest[0].text == script else 2
-            workspace = _workspace_in(rest[taken:], root)
-            command.launcher = Launcher(
-                _launching(words, rest, taken), "python3", script, workspace
-            )
-            command.env = {}  # The script decides which variables get into the container.
-        elif not (taken := int(rest[0].text == "env")):
-            break
-        command.words = rest[taken:]
-    return command
-
-
-def _docker_script(words: Sequence[Word], root: Path, cwd: str) -> str | None:
-    """Return the script that a command calls, if it passes its arguments on to a container."""
-    name = words[1].text if words[0].text in ("bash", "sh") else words[0].text
-    if cwd != "." or ("/" not in name and name == words[0].text):
+def launcher_of(words: Sequence[Word], root: Path, cwd: str) -> tuple[Launcher, int] | None:
+    """If a command starts with a launcher, return that and how many words it takes up."""
+    if length := _runner_length(words):
+        return Launcher(_as_written(words[:length])), length
+    length = 2 if words[0].text in ("bash", "sh") else 1
+    script = words[length - 1].text
+    if cwd != "." or (length == 1 and "/" not in script):
         return None
-    text = shell.script_text(root, name)
-    return (
-        name if _RUNS_ITS_ARGUMENTS.search(text) and not _TAKES_SOME_ITSELF.search(text) else None
-    )
+    text = script_text(root, script)
+    if not _RUNS_ITS_ARGUMENTS.search(text) or _TAKES_SOME_ITSELF.search(text):
+        return None
+    workspace = _workspace_in(words[length:], root)
+    return Launcher(_as_written(words[:length]), "python3", script, workspace), length
+
+
+def _as_written(words: Sequence[Word]) -> str:
+    return " ".join(word.written for word in words)
 
 
 def _workspace_in(words: Sequence[Word], root: Path) -> str | None:
@@ -134,17 +98,6 @@ def _workspace_in(words: Sequence[Word], root: Path) -> str | None:
             if os.path.lexists(root.joinpath(*parts[cut:])):
                 candidates.append((len(parts) - cut, "/".join(parts[:cut])))
     return max(candidates)[1] if candidates else None
-
-
-def _launching(words: Sequence[Word], rest: Sequence[Word], length: int) -> str:
-    """Return the first `length` words of `rest`, after the assignments that came before them."""
-    before = [word for word in words[: -len(rest)] if ASSIGNMENT.match(word.written)]
-    return " ".join(word.written for word in (*before, *rest[:length]))
-
-
-def _spaced(words: Sequence[Word]) -> str:
-    """Join words for a pattern to match, so that a space always marks the end of a word."""
-    return " ".join(re.sub(r"\s", "_", word.text) for word in words)
 
 
 def _runner_length(words: Sequence[Word]) -> int:
@@ -166,7 +119,7 @@ def has_own_runner(written: str) -> bool:
 def activates(words: Sequence[Word]) -> bool:
     """Return whether a command activates a virtual or conda environment."""
     pattern = r"(?:source|\.) \S*/activate|(?:conda|mamba|micromamba|source) activate \S+"
-    return bool(re.fullmatch(pattern, _spaced(words)))
+    return bool(re.fullmatch(pattern, spaced(words)))
 
 
 def inline_script(words: Sequence[Word]) -> InlineScript | None:
@@ -174,7 +127,7 @@ def inline_script(words: Sequence[Word]) -> InlineScript | None:
 
     A login shell gives None too, since its profile may change anything.
     """
-    match = _SHELL.match(_spaced(words))
+    match = _SHELL.match(spaced(words))
     if not match or match[0].count(" ") != len(words) - 1:
         return None
     letters = "".join(word for word in match[1].split() if word.startswith("-"))
@@ -182,14 +135,3 @@ def inline_script(words: Sequence[Word]) -> InlineScript | None:
         return None
     errexit = "e" in letters or "errexit" in match[1]
     return InlineScript(words[-1].text, errexit, "pipefail" in match[1])
-
-
-def pytest_call(words: Sequence[Word]) -> PytestCall | None:
-    if not (match := _PYTEST.match(_spaced(words))):
-        return None
-    python = None
-    if match["bin"]:
-        python = posixpath.join(posixpath.dirname(words[0].text), "python3")
-    elif match["python"] not in (None, *_AS_USUAL):
-        python = words[0].text
-    return PytestCall(words[match[0].count(" ") + 1 :], bool(match["python"]), python)

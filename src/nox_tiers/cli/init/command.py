@@ -98,7 +98,7 @@ def _write_starter(root: Path) -> None:
 
 def _import(root: Path, paths: Sequence[Path], *, verifying: bool) -> int:
     noxfile = read_noxfile(root)
-    pipeline = ordering.join(read_documents(paths))
+    pipeline = ordering.pipeline_of(read_documents(paths))
     imported = conversion.convert(pipeline, root, noxfile.taken_names)
     if verifying and _has_declarations(root):
         show("sessions/ exists, so nothing is written; it is compared as it stands.")
