@@ -13,8 +13,8 @@ class Advice:
     """One finding, with the edit that it calls for and what that saves."""
 
     kind: Literal["move", "include", "swap", "memory", "auto", "flaky", "polluted", "slower"]
-    minutes: float  # saved in each run
-    measure: Literal["wall-clock", "machine", "device", "test"]  # what kind of minutes those are
+    minutes: float  # The edit saves this many in each run.
+    measure: Literal["wall-clock", "machine", "device", "test"]  # This is the kind of minutes.
     finding: str
     edit: str
     tests: tuple[str, ...] = ()

@@ -10,8 +10,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
+from nox_tiers.advice.code_reading import ProjectFiles
 from nox_tiers.advice.findings import Finding
-from nox_tiers.advice.path_audit import TestFiles
 from nox_tiers.plan.job import Part
 from nox_tiers.plan.manifest import Manifest
 from nox_tiers.plan.quarantines import matches
@@ -24,15 +24,16 @@ from nox_tiers.wording import closest
 def dead_quarantines(
     project: Project, collected: Sequence[tuple[Part, Manifest]], groups_here: Collection[str]
 ) -> Iterator[Finding]:
-    """Yield a finding for each. `groups_here` names the hardware groups that this machine is."""
+    """Yield a finding for each one. This machine belongs to the hardware groups `groups_here`."""
     ids, imported = _commands_of(project), set[str]()
     for part, manifest in collected:
         ids.update(test.id for test in manifest.tests)
         ids.update(known.id for known in manifest.known_outcomes)
         ids.update(manifest.deselected)
+        # Where a path names single tests, the other tests of its file are unknown.
         read_in_part = {file_of(path) for path in part.paths if "::" in path}
         imported.update(set(manifest.imported) - read_in_part)
-    test_files = cache(lambda: TestFiles(project).all.under("."))
+    test_files = cache(lambda: ProjectFiles(project.root).tests.under("."))
     for quarantine in project.quarantines:
         text = quarantine.test
         if not set(quarantine.hardware or project.hardware).issubset(groups_here):
@@ -40,7 +41,8 @@ def dead_quarantines(
         if matches(quarantine.test, ids) or matches(text, ids):
             continue
         if _files_that_it_may_name(project, text, test_files()) <= imported:
-            near = closest(quarantine.test, _in_same_file(text, ids), cutoff=0.8)
+            in_same_file = sorted(test for test in ids if file_of(test) == file_of(text))
+            near = closest(quarantine.test, in_same_file, cutoff=0.8)
             remedy = f'did you mean "{near}"?' if near else "correct it in sessions/, or remove it"
             yield Finding("quarantine", quarantine.test, "its Quarantine matches no test", remedy)
 
@@ -48,10 +50,6 @@ def dead_quarantines(
 def _commands_of(project: Project) -> set[str]:
     jobs = (job for tier in project.tiers.values() for job in jobs_of(project, tier))
     return {job.label(part) for job in jobs for part in job.parts if part.command}
-
-
-def _in_same_file(text: str, ids: Collection[str]) -> list[str]:
-    return sorted(test for test in ids if file_of(test) == file_of(text))
 
 
 def _files_that_it_may_name(project: Project, text: str, test_files: Sequence[str]) -> set[str]:

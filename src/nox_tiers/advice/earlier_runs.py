@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import mean, median
+from typing import Literal
 
 from nox_tiers.advice.advice import Advice
 from nox_tiers.project.specs import Project
@@ -20,7 +21,7 @@ from nox_tiers.wording import listing
 # A test is slower if its latest time exceeds its earlier median by this factor and these seconds.
 _SLOWER_FACTOR, _SLOWER_SECONDS = 1.5, 0.5
 
-_Runs = Sequence[tuple[Row, RunInfo]]  # the runs of one test, the latest first
+_Runs = Sequence[tuple[Row, RunInfo]]  # These are one test's runs, the latest first.
 
 
 def advise_on_history(
@@ -51,32 +52,26 @@ def _flaky_and_polluted(
     trends = trends_of(project, summaries, lambda names: {name: by_name[name] for name in names})
     for flaky in trends.flaky:
         if runs := runs_by_test.get(flaky.id):
-            yield Advice(
-                "flaky",
-                _minutes_lost(flaky.failures, runs),
-                "test",
-                f"{flaky.id} failed in {flaky.failures} of {count_of(len(runs), 'run')}, and "
-                "passed with the same code.",
-                f"Fix it. Until then: {flaky.quarantine}",
-                (flaky.id,),
-            )
+            edit = f"Fix it. Until then: {flaky.quarantine}"
+            yield _failing("flaky", flaky.failures, runs, "passed with the same code.", edit)
     for polluted in trends.polluted:
         if runs := runs_by_test.get(polluted.id):
-            yield Advice(
-                "polluted",
-                _minutes_lost(polluted.failures, runs),
-                "test",
-                f"{polluted.id} failed in {polluted.failures} of {count_of(len(runs), 'run')}, and "
+            when = (
                 f"only where its worker had first run {listing(polluted.suspects, most=3)}. "
-                "Otherwise it passed with the same code.",
-                f"Confirm it, with the folder of a run in which it failed: {polluted.search}",
-                (polluted.id,),
+                "Otherwise it passed with the same code."
             )
+            edit = f"Confirm it, with the folder of a run in which it failed: {polluted.search}"
+            yield _failing("polluted", polluted.failures, runs, when, edit)
 
 
-def _minutes_lost(failures: int, runs: _Runs) -> float:
-    """Return the test's minutes that its failures waste in an average run."""
-    return failures / len(runs) * mean(row.seconds for row, _ in runs) / 60
+def _failing(
+    kind: Literal["flaky", "polluted"], failures: int, runs: _Runs, details: str, edit: str
+) -> Advice:
+    """Return advice whose saving is the time that the test's failures waste in an average run."""
+    test = runs[0][0].id
+    minutes = failures / len(runs) * mean(row.seconds for row, _ in runs) / 60
+    finding = f"{test} failed in {failures} of {count_of(len(runs), 'run')}, and {details}"
+    return Advice(kind, minutes, "test", finding, edit, (test,))
 
 
 def _slower(test: str, runs: _Runs) -> Advice | None:

@@ -16,10 +16,10 @@ class Finding:
     """A gap that `audit` reports."""
 
     kind: FindingKind
-    subject: str  # the test, file, group, model or source, which an Allow can name
+    subject: str  # This is the test, file, group, model or source, which an Allow can name.
     problem: str
     remedy: str
-    allowed: str | None = None  # the reason of the Allow that excuses it
+    allowed: str | None = None  # If an Allow excuses it, this is that Allow's reason.
 
 
 def excuse(

@@ -20,7 +20,7 @@ from nox_tiers.plan.steps import JobStep, steps_of
 from nox_tiers.project.specs import Project
 from nox_tiers.units import show_duration
 
-_NAMING_KEYS = ("label", "key")  # any other key of a step may change how its tests run
+_NAMING_KEYS = ("label", "key")  # Any other key of a step may change how its tests run.
 
 
 def advise_including(
@@ -84,11 +84,13 @@ class _Steps:
             step: sum(job_seconds[job.key] for job in step.members) / count
             for step, count in shards.items()
         }
+        # Each suite's steps are keyed by their tier and group, and so are all steps.
         self._by_suite: dict[str, dict[tuple[str, str], JobStep]] = {}
         self._neighbours: dict[tuple[str, str], list[JobStep]] = {}
         for step in shards:
             self._by_suite.setdefault(step.job.suite.name, {})[_tier_and_group(step)] = step
             self._neighbours.setdefault(_tier_and_group(step), []).append(step)
+        # These suites have had advice. Includes are never advised in a chain.
         self._guests: set[str] = set()
         self._hosts: set[str] = set()
         self._folders = cache(_folders)
@@ -98,12 +100,9 @@ class _Steps:
         """Return a step with room for the guest: the nearest in paths, then the lightest."""
         if guest.job.suite.name in self._guests or guest.job.suite.name in self._hosts:
             return None
+        neighbours = self._neighbours[_tier_and_group(guest)]
         return max(
-            (
-                host
-                for host in self._neighbours[_tier_and_group(guest)]
-                if self._can_take(host, guest)
-            ),
+            (host for host in neighbours if self._can_take(host, guest)),
             key=lambda host: (len(self._folders(host) & self._folders(guest)), -self.loads[host]),
             default=None,
         )

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from nox_tiers.advice.findings import enclosing_subjects
 from nox_tiers.advice.survey import Surveyed, survey
 from nox_tiers.host.machine import Machine
-from nox_tiers.plan.job import Job, Part, Request
+from nox_tiers.plan.job import Job, Request
 from nox_tiers.plan.narrowing import narrow
 from nox_tiers.plan.resolving import jobs_of
 from nox_tiers.project.paths import Scope, covers, file_of, is_glob
 from nox_tiers.project.specs import Project
+from nox_tiers.results.history.access import read_snapshot
 from nox_tiers.results.junit import headline
-from nox_tiers.usage.choice import Choice
 from nox_tiers.usage.leaving_out import UNREACHED, reasons_to_run
+from nox_tiers.usage.selecting import Selector
 
 
 @dataclass
@@ -24,30 +26,28 @@ class Lookup:
 
     id: str
     runs_in: list[str] = field(default_factory=list)
-    not_in: dict[str, str] = field(default_factory=dict)  # the reason, by job
-    problem: str = ""
-    by_usage: dict[str, str] = field(default_factory=dict)  # what selection by usage says, by job
+    not_in: dict[str, str] = field(default_factory=dict)  # This has the reason for each job.
+    problem: str = ""  # This says why a path has no test.
+    by_usage: dict[str, str] = field(default_factory=dict)  # Selection by usage says this, by job.
 
 
-def job_name(job: Job) -> str:
+def _job_name(job: Job) -> str:
     name = f"{job.tier.name}: {job.key}"
     return f"{name} (optional)" if job.optional else name
 
 
-def look_up(
-    project: Project,
-    machine: Machine,
-    request: Request,
-    choice_of: Callable[[Job, Part], Choice | None],
-) -> list[Lookup]:
+def look_up(project: Project, machine: Machine, request: Request) -> list[Lookup]:
     """Return a lookup for each test under the request's paths, and for each path with no test."""
     jobs = narrow(
         (job for tier in project.tiers.values() for job in jobs_of(project, tier)), request
     )
     parts = survey(project, machine, request, jobs).parts if jobs else ()
     lookups = lookups_by_test(parts)
+    selector = cache(lambda: Selector(project, request, read_snapshot(project).usage))
     for part in parts:
-        if choice := choice_of(part.job, part.part):
+        if part.part.command or (request.select or part.job.tier.select) == "paths":
+            continue
+        if choice := selector().choice(part.job, part.part):
             tests = [routed.test for routed in part.routing.runnable]
             reasons = reasons_to_run(choice, tests, part.selected)
             for test in tests:
@@ -55,7 +55,7 @@ def look_up(
                     decision = f"for this tree's changes it is selected: {reasons[test.id]}"
                 else:
                     decision = f"for this tree's changes it is left out: {UNREACHED}"
-                lookups[test.id].by_usage[job_name(part.job)] = decision
+                lookups[test.id].by_usage[_job_name(part.job)] = decision
     return _of_paths(lookups, jobs, request)
 
 
@@ -88,7 +88,7 @@ def lookups_by_test(parts: Iterable[Surveyed]) -> dict[str, Lookup]:
         return lookups.setdefault(test, Lookup(test))
 
     for part in parts:
-        job, routing = job_name(part.job), part.routing
+        job, routing = _job_name(part.job), part.routing
         for routed in routing.runnable:
             lookup_of(routed.test.id).runs_in.append(job)
         for test, filter_name in part.removed.items():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from enum import Flag, auto
 from functools import cache
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,7 @@ from typing import NamedTuple
 from nox_tiers.advice.code_reading import parse
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
+# A file's name, a media type or a URL's path may look like an id.
 _NO_MODEL = re.compile(r"\.[a-z]{2,11}$|^(application|audio|image|text|video|v\d)/")
 _ABOUT_MODELS = re.compile(
     r"model|pretrained|repo_id|download|checkpoint|^LLM$|^pipeline$", re.IGNORECASE
@@ -31,18 +33,18 @@ class Mention(NamedTuple):
     """A place where code names a model."""
 
     model: str
-    hard_coded: bool  # if False, the id goes to `models.get`, where --swap-model can replace it
-    parameter: bool = False  # the id is a parameter, so maybe only some cases get it
-    inert: bool = False  # the id is only compared, or is in a mark, which collection reports
+    hard_coded: bool  # Otherwise the id goes to `models.get`, where --swap-model can replace it.
+    parameter: bool  # The id is a parameter, so maybe only some cases get it.
 
 
-class _Context(NamedTuple):
-    """What surrounds a piece of code that is searched."""
+class _Context(Flag):
+    """What surrounds a string or a name."""
 
-    about_models: bool = False  # a word such as "model" or "from_pretrained" is near
-    asked_for: bool = False  # the code is an argument of `models.get`
-    parameter: bool = False
-    inert: bool = False
+    NOTHING = 0
+    ABOUT_MODELS = auto()  # A word such as "model" or "from_pretrained" is near.
+    ASKED_FOR = auto()  # It is an argument of `models.get`.
+    PARAMETER = auto()
+    NOT_LOADED = auto()  # It is only compared, or is in a `model` mark, which collection reports.
 
 
 class _Use(NamedTuple):
@@ -53,14 +55,8 @@ class _Use(NamedTuple):
     context: _Context
 
 
-class _Definition(NamedTuple):
-    """The strings and names in one function, class or assignment."""
-
-    uses: frozenset[_Use]
-    is_value: bool  # it is a constant, so it takes on the surroundings of each use of its name
-
-
-_Definitions = Mapping[str, Sequence[_Definition]]
+# For each name, this has the strings and names in each definition, and whether that is a constant.
+_Definitions = dict[str, list[tuple[set[_Use], bool]]]
 
 
 class ModelIds:
@@ -83,9 +79,11 @@ class ModelIds:
             by_function.setdefault((file, name.partition("[")[0]), []).append(test)
         for (file, name), tests in by_function.items():
             every = self._of_function(file, name) | self._unclaimed(file)
-            mentions = sorted(mention for mention in every if not mention.inert)
+            loaded = (use for use in every if _Context.NOT_LOADED not in use.context)
+            mentions = sorted(set(map(_mention, loaded)))
             choices = {mention.model for mention in mentions if mention.parameter}
             shown = {test: _shown_in(cases[test], choices) for test in tests}
+            # If no case shows which id it gets, each may get them all.
             told_apart = any(shown.values())
             for test in tests:
                 for mention in mentions:
@@ -93,63 +91,54 @@ class ModelIds:
                         yield test, mention
 
     def _read(self, file: str) -> _Definitions:
-        by_name: dict[str, list[_Definition]] = {}
-        for name, nodes, is_value in _definitions(parse(self._root / file).body):
-            by_name.setdefault(name, []).append(_Definition(frozenset(_uses(nodes)), is_value))
+        by_name: _Definitions = {}
+        for name, nodes, is_constant in _definitions(parse(self._root / file).body):
+            by_name.setdefault(name, []).append((set(_uses(nodes)), is_constant))
         return by_name
 
-    def _follow_test(self, file: str, name: str) -> frozenset[Mention]:
+    def _follow_test(self, file: str, name: str) -> set[_Use]:
         *classes, function = name.split("::")
         # An inherited method is defined under another class's name.
         names = [name if name in self._definitions(file) else f"::{function}", *classes[:1]]
         conftests = [str(folder / "conftest.py") for folder in PurePosixPath(file).parents]
         return self._follow([file, *conftests], [*names, _EVERY_TEST])
 
-    def _find_unclaimed(self, file: str) -> frozenset[Mention]:
+    def _find_unclaimed(self, file: str) -> set[_Use]:
         """Return the file's ids that no test is seen to use, and so any test may use."""
         names = list(self._definitions(file))
         tests = [name for name in names if name.rpartition("::")[2].startswith("test")]
-        claimed = {mention.model for name in tests for mention in self._of_function(file, name)}
-        mentions = self._follow([file], names)
-        return frozenset(mention for mention in mentions if mention.model not in claimed)
+        claimed = {use.text for name in tests for use in self._of_function(file, name)}
+        return {use for use in self._follow([file], names) if use.text not in claimed}
 
-    def _follow(self, files: Sequence[str], names: Iterable[str]) -> frozenset[Mention]:
-        """Return the models that these names lead to. `files` has the nearest scope first."""
+    def _follow(self, files: Sequence[str], names: Iterable[str]) -> set[_Use]:
+        """Return the model ids that these names lead to. `files` has the nearest scope first."""
         scopes = [self._definitions(file) for file in files]
-        pending = [_Use(name, True, _Context()) for name in names]
-        seen, mentions = set(pending), set()
+        pending = [_Use(name, True, _Context.NOTHING) for name in names]
+        seen = set(pending)
         while pending:
-            text, is_name, context = pending.pop()
-            if not is_name:
-                if self._is_model(text, context):
-                    mentions.add(
-                        Mention(text, not context.asked_for, context.parameter, context.inert)
-                    )
-                continue
-            by_scope = [scope[text] for scope in scopes if text in scope]
-            visible = by_scope if text == _EVERY_TEST else by_scope[:1]
-            for definition in chain.from_iterable(visible):
-                fresh = set(_seen_from(definition, context)) - seen
-                seen |= fresh
-                pending += fresh
-        return frozenset(mentions)
+            name, _, context = pending.pop()
+            by_scope = [scope[name] for scope in scopes if name in scope]
+            visible = by_scope if name == _EVERY_TEST else by_scope[:1]
+            for uses, is_constant in chain.from_iterable(visible):
+                if is_constant:  # Its value counts as if it stood where its name does.
+                    uses = {use._replace(context=use.context | context) for use in uses}
+                pending += [use for use in uses - seen if use.is_name]
+                seen |= uses
+        return {use for use in seen if not use.is_name and self._is_model(use.text, use.context)}
 
     def _is_model(self, text: str, context: _Context) -> bool:
         if text in self._declared:
-            return context.about_models or "/" in text
-        if context.asked_for:
-            return bool(_HUB_ID.fullmatch(text))
-        likely = context.about_models and _HUB_ID.fullmatch(text) and not _NO_MODEL.search(text)
-        return bool(likely) and not (self._root / text).exists()
+            return "/" in text or _Context.ABOUT_MODELS in context
+        if not _HUB_ID.fullmatch(text) or _Context.ABOUT_MODELS not in context:
+            return False
+        if _Context.ASKED_FOR in context:
+            return True
+        return not _NO_MODEL.search(text) and not (self._root / text).exists()
 
 
-def _seen_from(definition: _Definition, outer: _Context) -> Iterator[_Use]:
-    """Yield a definition's strings and names, as they count where `outer` refers to it."""
-    for use in definition.uses:
-        joined = _Context(
-            *(ours or theirs for ours, theirs in zip(use.context, outer, strict=True))
-        )
-        yield use._replace(context=joined) if definition.is_value else use
+def _mention(use: _Use) -> Mention:
+    hard_coded = _Context.ASKED_FOR not in use.context
+    return Mention(use.text, hard_coded, parameter=_Context.PARAMETER in use.context)
 
 
 def _shown_in(text: str, models: Collection[str]) -> set[str]:
@@ -183,19 +172,19 @@ def _definitions(body: Iterable[ast.AST]) -> Iterator[tuple[str, Sequence[ast.AS
             yield from ((name, [node], True) for name in _labels(node))
         elif isinstance(node, ast.Expr):
             yield _EVERY_TEST, [node], False
-        elif isinstance(node, ast.stmt | ast.ExceptHandler):  # such as `if` and `try`
+        elif isinstance(node, ast.stmt | ast.ExceptHandler):  # This looks inside `if` and `try`.
             yield from _definitions(ast.iter_child_nodes(node))
 
 
 def _uses(nodes: Sequence[ast.AST]) -> Iterator[_Use]:
-    pending = [(node, _Context()) for node in nodes]
+    pending = [(node, _Context.NOTHING) for node in nodes]
     while pending:
         node, context = pending.pop()
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             yield _Use(node.value, False, context)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
             yield _Use(node.id, True, context)
-        elif isinstance(node, ast.arg):  # an argument may name a fixture
+        elif isinstance(node, ast.arg):  # An argument may name a fixture.
             yield _Use(node.arg, True, context)
         elif _called(node).endswith("usefixtures"):
             yield from (use._replace(is_name=True) for use in _uses(getattr(node, "args", [])))
@@ -204,16 +193,20 @@ def _uses(nodes: Sequence[ast.AST]) -> Iterator[_Use]:
             pending += [(child, inner) for child in ast.iter_child_nodes(node)]
 
 
-def _within(node: ast.AST, outer: _Context) -> _Context:
-    """Return the surroundings of a node's children."""
+def _within(node: ast.AST, context: _Context) -> _Context:
+    """Return the surroundings of a node's children, given those of the node."""
     called = _called(node)
-    asked_for = outer.asked_for or called.endswith("models.get")
-    return _Context(
-        outer.about_models or asked_for or any(map(_ABOUT_MODELS.search, _labels(node))),
-        asked_for,
-        outer.parameter or called.endswith("parametrize") or _is_params(node),
-        called == "mark.model" if called else outer.inert or isinstance(node, ast.Compare),
-    )
+    if any(map(_ABOUT_MODELS.search, _labels(node))):
+        context |= _Context.ABOUT_MODELS
+    if called.endswith("models.get"):
+        context |= _Context.ABOUT_MODELS | _Context.ASKED_FOR
+    if called.endswith("parametrize") or (isinstance(node, ast.keyword) and node.arg == "params"):
+        context |= _Context.PARAMETER
+    if called == "mark.model" or isinstance(node, ast.Compare):
+        context |= _Context.NOT_LOADED
+    elif called:  # A call loads its model, even if its result is only compared.
+        context &= ~_Context.NOT_LOADED
+    return context
 
 
 def _called(node: ast.AST) -> str:
@@ -225,10 +218,6 @@ def _called(node: ast.AST) -> str:
 
 def _last_word(node: object) -> str:
     return getattr(node, "attr", None) or str(getattr(node, "id", ""))
-
-
-def _is_params(node: ast.AST) -> bool:
-    return isinstance(node, ast.keyword) and node.arg == "params"
 
 
 def _labels(node: ast.AST) -> list[str]:

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import posixpath
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
-from fnmatch import fnmatchcase
-from functools import cache, cached_property
-from pathlib import PurePosixPath
 
-from nox_tiers.advice.code_reading import imported_files
+from nox_tiers.advice.code_reading import ProjectFiles
 from nox_tiers.advice.findings import Finding
 from nox_tiers.plan import fit
 from nox_tiers.plan.changes.changed_files import files_of
@@ -18,101 +13,18 @@ from nox_tiers.plan.changes.ownership import Ownership
 from nox_tiers.plan.job import Job
 from nox_tiers.plan.resolving import suites_of
 from nox_tiers.project import checks
-from nox_tiers.project.fingerprint import code_files
-from nox_tiers.project.paths import PathIndex, covers, file_of
-from nox_tiers.project.pytest_settings import PytestSettings
+from nox_tiers.project.paths import PathIndex
 from nox_tiers.project.specs import Project
 from nox_tiers.units import count_of
 from nox_tiers.wording import listing
 
-_MAY_HAVE_TESTS = re.compile(
-    rb"^\s*(?:async\s+)?def test|^\s*class \w*Test|^\s*raise\b|\bskip\(", re.MULTILINE
-)
-_DEFINES_TESTS = re.compile(rb"^\s*(?:async\s+)?def test", re.MULTILINE)
-_QUOTED_SCRIPT = re.compile(r"""["'/](\w+\.py)["']""")
 
-
-class TestFiles:
-    """The project's test files, and those under each job's paths."""
-
-    def __init__(self, project: Project) -> None:
-        self._root = project.root
-        self.settings = settings = PytestSettings.of(project.root)
-        self.all = PathIndex(
-            file
-            for file in code_files(project.root)
-            if any(fnmatchcase(PurePosixPath(file).name, glob) for glob in settings.python_files)
-            and not settings.is_in_norecursedirs(file)
-            and _MAY_HAVE_TESTS.search((project.root / file).read_bytes())
-        )
-
-    def is_helper(self, file: str) -> bool:
-        """Return whether a file is a module of the project that is only named like a test file."""
-        folders = PurePosixPath(file).parts[:-1]
-        if any(covers(path, file) for path in self.settings.testpaths):
-            return False
-        if any(name in ("test", "tests") for name in folders):
-            return False
-        in_package = "src" in folders[:1] or (
-            bool(folders) and (self._root / folders[0] / "__init__.py").is_file()
-        )
-        if not in_package:
-            return False
-        if self.settings.testpaths:
-            return True
-        # With no testpaths, tests may lie beside the code. No other module imports or starts those.
-        source = (self._root / file).read_bytes()
-        if not _DEFINES_TESTS.search(source):
-            return True
-        is_script = b"__main__" in source
-        return (is_script and PurePosixPath(file).name in self._named) or file in self._imported
-
-    @cached_property
-    def _modules(self) -> list[str]:
-        return [file for file in code_files(self._root) if file.endswith(".py")]
-
-    @cached_property
-    def _named(self) -> set[str]:
-        """The names of the Python files that other modules have in strings, as to launch them."""
-        named = set()
-        for file in self._modules:
-            text = (self._root / file).read_text(errors="replace")
-            named |= set(_QUOTED_SCRIPT.findall(text)) - {PurePosixPath(file).name}
-        return named
-
-    @cached_property
-    def _imported(self) -> set[str]:
-        folders = [".", "src", *self.settings.pythonpath]
-        return {
-            imported
-            for file in self._modules
-            for imported in imported_files(self._root, file, folders)
-            if imported != file
-        }
-
-    def of(self, job: Job) -> list[str]:
-        """Return the test files under the job's paths."""
-        paths: list[str] = []
-        for part in job.parts:
-            if part.command:  # a command may call pytest itself, so each word may be a path
-                words = (word.strip("\"'") for word in part.command.run.split())
-                paths += [
-                    posixpath.normpath(f"{part.cwd}/{word}") for word in words if word.strip("./")
-                ]
-            else:
-                paths += (
-                    part.paths or (self.settings.testpaths if part.cwd == "." else ()) or [part.cwd]
-                )
-        return list(dict.fromkeys(file for path in paths for file in self.all.under(file_of(path))))
-
-
-def audit_paths(project: Project, jobs: Sequence[Job], files: TestFiles) -> Iterator[Finding]:
-    covered = {file for job in jobs for file in files.of(job)}
-    for file in files.all.under("."):
+def audit_paths(project: Project, jobs: Sequence[Job], files: ProjectFiles) -> Iterator[Finding]:
+    covered = {file for job in jobs for file in files.tests_of(job.parts)}
+    for file in files.tests.under("."):
         if file not in covered and not files.is_helper(file):
-            yield Finding(
-                "unselected", file, "it is in no job's paths", "add it to a suite's paths="
-            )
+            remedy = "add it to a suite's paths="
+            yield Finding("unselected", file, "it is in no job's paths", remedy)
     yield from _optional_groups(project, jobs)
     yield from _dead_sources(project)
     yield from _missing_sources(project, jobs, files)
@@ -178,28 +90,25 @@ def _dead_sources(project: Project) -> Iterator[Finding]:
     for owner, sources in owners:
         for path in (source.removeprefix("!") for source in sources):
             if not checks.exists(project.root, path):
-                yield Finding(
-                    "sources",
-                    path,
-                    f"it is in the sources= of {owner}, but matches no file",
-                    checks.nearest(project.root, path),
-                )
+                problem = f"it is in the sources= of {owner}, but matches no file"
+                yield Finding("sources", path, problem, checks.nearest(project.root, path))
 
 
-def _missing_sources(project: Project, jobs: Sequence[Job], files: TestFiles) -> Iterator[Finding]:
+def _missing_sources(
+    project: Project, jobs: Sequence[Job], files: ProjectFiles
+) -> Iterator[Finding]:
     """Yield a finding for each module that a suite's tests import, but its sources lack."""
-    folders = [".", "src", *files.settings.pythonpath]
-    imports = cache(lambda test: list(imported_files(project.root, test, folders)))
     claims = Ownership(project)
+    # Jobs of one suite that have the same sources give the same findings, so the first will do.
     alike = {(job.suite.name, job.own_sources): job for job in reversed(jobs) if not job.optional}
     for job in alike.values():
-        if not (job.own_sources or job.suite.sources):
+        if not job.sources:
             continue
-        modules = {module: test for test in files.of(job) for module in imports(test)}
+        tests = files.tests_of(job.parts)
+        modules = {module: test for test in tests for module in files.imported_by(test)}
         left_out = claims.left_out(job, PathIndex(modules))
         for module, test in sorted(modules.items()):
             if module in left_out:
                 problem = f"{test} imports it, but it is not in the sources= of {job.suite.name}"
-                yield Finding(
-                    "sources", module, problem, f'add "{module}" to that suite\'s sources='
-                )
+                remedy = f'add "{module}" to the sources= of that suite'
+                yield Finding("sources", module, problem, remedy)

@@ -7,29 +7,35 @@ with another name are collected again.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+import os
+import shlex
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from nox_tiers.advice.filtering import Filtering
-from nox_tiers.advice.own_machines import pool_of
 from nox_tiers.cli.running.runner import execute_quietly
+from nox_tiers.host.accelerators.names import vendor_of
 from nox_tiers.host.environments.pythons import why_missing
 from nox_tiers.host.machine import Device, Machine
 from nox_tiers.plan import fit
 from nox_tiers.plan.job import Job, Part, Placement, Request
-from nox_tiers.plan.manifest import KnownOutcome, Manifest
-from nox_tiers.plan.resolving import command_manifest
+from nox_tiers.plan.manifest import Filter, KnownOutcome, Manifest
+from nox_tiers.plan.narrowing import is_wanted
+from nox_tiers.plan.overlaps import OtherPart
+from nox_tiers.plan.resolving import command_manifest, split_filters
 from nox_tiers.plan.routing import Routing
 from nox_tiers.plan.run_plan import Plan
 from nox_tiers.plan.selecting import Router
+from nox_tiers.project.paths import Scope, file_of
 from nox_tiers.project.pytest_settings import PytestSettings
-from nox_tiers.project.specs import Project
+from nox_tiers.project.specs import HardwareSpec, Project
 from nox_tiers.results.outcomes import FAILING
 from nox_tiers.run import variables
 
 # A collection that failed is taken to have read both of these, since either may be the cause.
 _JOB_VARIABLES = frozenset({"NOX_TIERS_TIER", "NOX_TIERS_HARDWARE"})
+# A group's own machines are assumed to have these, where the group does not say.
+_ANY_MEMORY, _ANY_CORES, _USUAL_GPUS = 1 << 50, 1024, 8
 _Parts = Sequence[tuple[Job, Part]]
 
 
@@ -39,10 +45,10 @@ class Surveyed:
 
     job: Job
     part: Part
-    collected: Manifest  # before any filter
+    collected: Manifest  # This is from before any filter.
     selected: Manifest
-    removed: dict[str, str]  # for each test that is not selected, the filter that removed it
-    routing: Routing = field(default_factory=Routing)
+    removed: dict[str, str]  # For each test that is not selected, this names the filter.
+    routing: Routing = field(default_factory=Routing)  # This is on the group's own machines.
 
 
 @dataclass
@@ -50,14 +56,15 @@ class Survey:
     """What all the parts that were asked about collect and select."""
 
     parts: list[Surveyed]
-    seconds: dict[tuple[str, str], float]  # how long collection took, by suite and group
+    seconds: float  # The quickest collection took this long.
     router: Router
-    selected: dict[Part, Manifest]  # this also has the parts that only overlap with `parts`
+    by_part: dict[Part, Surveyed]  # This also has the parts that only overlap with `parts`.
 
     def route(self, placement: Placement, surveyed: Surveyed) -> Routing:
-        return self.router.route(
-            placement, surveyed.part, surveyed.selected, lambda other: self.selected[other.part]
-        )
+        def selected_by(other: OtherPart) -> Manifest:
+            return self.by_part[other.part].selected
+
+        return self.router.route(placement, surveyed.part, surveyed.selected, selected_by)
 
 
 def survey(
@@ -83,41 +90,52 @@ def survey(
                 wanted += [(job, part) for part in job.parts]
     others = (other for job, part in wanted for other in router.overlapping(job, part))
     needed = list(dict.fromkeys([*wanted, *others]))
-    filtering = Filtering(PytestSettings.of(project.root))
+    filters = _Filters(PytestSettings.of(project.root))
     plan = Plan(project, replace(request, collect_only=True), machine)
-    manifests, seconds = _collect(plan, needed, filtering)
-    seen = {}
+    manifests, seconds = _collect(plan, needed, filters)
+    by_part = {}
     for job, part in needed:
         collected = manifests[part]
-        removed = filtering.removed(job, part, collected, request)
+        removed = filters.removed(job, part, collected, request)
         kept = tuple(test for test in collected.tests if test.id not in removed)
-        seen[part] = Surveyed(job, part, collected, replace(collected, tests=kept), removed)
-    selected = {part: surveyed.selected for part, surveyed in seen.items()}
-    unrouted = Survey([seen[part] for _, part in wanted], seconds, router, selected)
-    parts = []
-    for surveyed in unrouted.parts:
-        pool = pool_of(surveyed.job.hardware, imagined or machine)
-        # A group's own machines are as many as a test needs.
+        by_part[part] = Surveyed(job, part, collected, replace(collected, tests=kept), removed)
+    found = Survey([by_part[part] for _, part in wanted], seconds, router, by_part)
+    for surveyed in found.parts:
+        pool = _pool_of(surveyed.job.hardware, imagined or machine)
+        # A group is taken to have as many machines as a test needs.
         placement = Placement(surveyed.job, pool, hosts=("any",) * surveyed.part.nodes)
-        parts.append(replace(surveyed, routing=unrouted.route(placement, surveyed)))
-    return replace(unrouted, parts=parts)
+        surveyed.routing = found.route(placement, surveyed)
+    return found
 
 
-def _collect(
-    plan: Plan, needed: _Parts, filtering: Filtering
-) -> tuple[dict[Part, Manifest], dict[tuple[str, str], float]]:
-    """Return each part's unfiltered manifest, and the seconds it took by suite and group."""
+def machine_of(group: HardwareSpec, here: Machine) -> Machine:
+    """Return one of the group's machines. It has this machine's cores, as a group declares none."""
+    gpus = _pool_of(group, here) if group.accelerator else ()
+    return replace(here, gpus=gpus, declared=True, notes=())
+
+
+def _pool_of(group: HardwareSpec, machine: Machine) -> tuple[Device, ...]:
+    """Return the devices of one of the group's own machines."""
+    if group.is_as_found:
+        return fit.matching(group, machine)
+    if not group.accelerator:
+        return (machine.cores[0],) * (group.devices or _ANY_CORES)
+    name, memory = group.accelerator, group.memory or _ANY_MEMORY
+    labels = map(str, range(group.devices or _USUAL_GPUS))
+    return tuple(Device(label, label, name, vendor_of(name), memory) for label in labels)
+
+
+def _collect(plan: Plan, needed: _Parts, filters: _Filters) -> tuple[dict[Part, Manifest], float]:
+    """Return each part's unfiltered manifest, and the seconds of the quickest collection."""
     manifests = {part: command_manifest(job, part, ()) for job, part in needed if part.command}
-    probes = tuple(
-        dict.fromkeys(rule for _, part in needed for rule in filtering.expressions(part))
-    )
-    seconds = {}
-    variables_read: set[str] = set()  # parts that differ in these cannot share a collection
+    probes = tuple(dict.fromkeys(rule for _, part in needed for rule in filters.expressions(part)))
+    seconds = []
+    variables_read: set[str] = set()  # Parts that differ in these cannot share a collection.
     while left := [(job, part) for job, part in needed if part not in manifests]:
-        shared = _shared_collections(plan, needed, left, filtering, variables_read)
+        shared = _shared_collections(plan, needed, left, filters, variables_read)
         execution = execute_quietly(replace(plan, placements=list(shared), probes=probes))
         result = execution.result()
-        took = {(suite.tier, suite.name, suite.hardware): suite.seconds for suite in result.suites}
+        seconds += [suite.seconds for suite in result.suites]
         for run, members in zip(execution.parts, shared.values(), strict=True):
             rows = (row for row in run.scoreboard.rows.values() if row.outcome in FAILING)
             failures = tuple(KnownOutcome(row.id, "error", row.message) for row in rows)
@@ -131,8 +149,7 @@ def _collect(
             for job, part in members:
                 if _values_of(manifest.reads, job) == _values_of(manifest.reads, run.job):
                     manifests[part] = manifest
-                    seconds[job.suite.name, job.hardware.name] = took[run.job.key]
-    return manifests, seconds
+    return manifests, min(seconds, default=0.0)
 
 
 def _values_of(names: Collection[str], job: Job) -> tuple[str, ...]:
@@ -140,7 +157,7 @@ def _values_of(names: Collection[str], job: Job) -> tuple[str, ...]:
 
 
 def _shared_collections(
-    plan: Plan, needed: _Parts, left: _Parts, filtering: Filtering, variables_read: Collection[str]
+    plan: Plan, needed: _Parts, left: _Parts, filters: _Filters, variables_read: Collection[str]
 ) -> dict[Placement, list[tuple[Job, Part]]]:
     """Return each collection to make, with the parts that it serves."""
     machine = plan.machine
@@ -155,10 +172,10 @@ def _shared_collections(
         if why_missing(environment, plan.project.root, is_built=plan.must_build(environment)):
             environment = replace(environment, python=None)  # Any Python can list its tests.
         pool = here or machine.cores
-        bare = replace(filtering.unfiltered(part), index=len(shared), narrowing=plan.request.paths)
+        bare = replace(filters.unfiltered(part), index=len(shared), narrowing=plan.request.paths)
         signature = (
-            (bare.paths, bare.args, frozenset(bare.env.items()), bare.cwd, bare.ranks, bare.nodes),
-            (environment, job.suite.setup, job.suite.isolate),
+            (bare.paths, bare.args, frozenset(bare.env.items()), bare.cwd, bare.cwd_on_path),
+            (bare.ranks, bare.nodes, environment, job.suite.setup, job.suite.isolate),
             sum(device.vendor != "cpu" for device in fit.most_for_one_test(job.hardware, pool)),
             _values_of(variables_read, job),
         )
@@ -174,3 +191,75 @@ def _devices_for(job: Job, machine: Machine) -> tuple[Device, ...]:
     if job.hardware.is_as_found:
         return machine.gpus
     return fit.closest_devices(job.hardware, machine)[1]
+
+
+class _Filters:
+    """Applies a part's filters after collection, so as to say which one removed each test."""
+
+    def __init__(self, settings: PytestSettings) -> None:
+        addopts = [*settings.addopts, *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
+        _, marks, keywords = split_filters(addopts)
+        # pytest keeps only the last -m and -k, so these count only in a part that has none.
+        self._marks, self._keywords = marks[-1:], keywords[-1:]
+
+    def unfiltered(self, part: Part) -> Part:
+        """Return the part without its filters. An empty expression overrides that of addopts."""
+        return replace(
+            part,
+            paths=tuple(dict.fromkeys(map(file_of, part.paths))),
+            args=_split_deselected(part.args)[0],
+            marks=("",) if self._marks else (),
+            keywords=("",) if self._keywords else (),
+        )
+
+    def expressions(self, part: Part) -> Iterator[Filter]:
+        yield from (Filter("-m", expression) for expression in part.marks or self._marks)
+        yield from (Filter("-k", expression) for expression in part.keywords or self._keywords)
+
+    def removed(self, job: Job, part: Part, manifest: Manifest, request: Request) -> dict[str, str]:
+        """Return, for each test that the part does not select, the first filter that removes it."""
+        if part.command:
+            wanted = is_wanted(job, part, request.paths, request)
+            return {} if wanted else {test.id: "the command line" for test in manifest.tests}
+        scope = Scope(part.paths if any("::" in path for path in part.paths) else ())
+        descriptions = {rule: _describe(rule, job, part) for rule in self.expressions(part)}
+        prefixes = set(_split_deselected(part.args)[1])
+        lengths = set(map(len, prefixes))
+        removed = {}
+        for test in manifest.tests:
+            probed = manifest.probed[test.id]
+            ids = (test.id, probed.pytest_id)
+            if not scope.has_test(test.id):
+                removed[test.id] = f"the paths of {job.suite.name}"
+            elif failed := [rule for rule in descriptions if rule in probed.fails]:
+                removed[test.id] = descriptions[failed[0]]
+            elif any(name[:length] in prefixes for name in ids for length in lengths):
+                removed[test.id] = "--deselect"
+        return removed
+
+
+def _split_deselected(args: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
+    """Return the arguments other than --deselect, and the prefixes of ids that those deselect."""
+    others, prefixes = [], []
+    words = iter(args)
+    for word in words:
+        option, _, value = word.partition("=")
+        if option == "--deselect":
+            prefixes.append(value or next(words, ""))
+        else:
+            others.append(word)
+    return tuple(others), prefixes
+
+
+def _describe(rule: Filter, job: Job, part: Part) -> str:
+    """Return a filter as the user knows it, with the declaration or setting that it came from."""
+    option, expression = rule.option, rule.expression
+    if expression not in (part.marks if option == "-m" else part.keywords):
+        return f'{option} "{expression}" in addopts'
+    if option == "-m":
+        for owner in (job.hardware, job.suite):
+            if expression == owner.marks:
+                return f'the marks of {owner.name}, "{expression}"'
+        if job.tier.marks and expression == part.marks[0]:
+            return f'the marks of {job.tier.name}, "{expression}"'
+    return f'{option} "{expression}"'

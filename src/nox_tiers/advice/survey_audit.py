@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import PurePosixPath
 
+from nox_tiers.advice.code_reading import ProjectFiles
 from nox_tiers.advice.dead_quarantines import dead_quarantines
 from nox_tiers.advice.findings import Finding
 from nox_tiers.advice.lookup import lookups_by_test
-from nox_tiers.advice.model_audit import audit_models
-from nox_tiers.advice.path_audit import TestFiles, is_mandatory
+from nox_tiers.advice.model_use import audit_models
+from nox_tiers.advice.path_audit import is_mandatory
 from nox_tiers.advice.survey import Surveyed
 from nox_tiers.host.machine import Machine
 from nox_tiers.plan import fit
@@ -31,7 +31,7 @@ _ABOUT_HARDWARE = re.compile(
 
 
 def audit_survey(
-    project: Project, parts: Sequence[Surveyed], files: TestFiles, machine: Machine
+    project: Project, parts: Sequence[Surveyed], files: ProjectFiles, machine: Machine
 ) -> Iterator[Finding]:
     yield from _unselected(parts, files)
     yield from _errors(parts)
@@ -43,27 +43,21 @@ def audit_survey(
     yield from dead_quarantines(project, [(part.part, part.collected) for part in parts], here)
 
 
-def _unselected(parts: Sequence[Surveyed], files: TestFiles) -> Iterator[Finding]:
+def _unselected(parts: Sequence[Surveyed], files: ProjectFiles) -> Iterator[Finding]:
     selected = {test.id for part in parts for test in part.selected.tests}
     skipped_or_broken = {known.id for part in parts for known in part.collected.known_outcomes}
-    run_by_commands: set[str] = set()
-    for part in parts:
-        if part.part.command:
-            run_by_commands.update(files.of(replace(part.job, parts=(part.part,))))
+    run_by_commands = set(files.tests_of([part.part for part in parts if part.part.command]))
     lookups = lookups_by_test(parts)
     for test in lookups.values():
-        if (
-            test.id not in selected
-            and test.id not in skipped_or_broken
-            and file_of(test.id) not in run_by_commands
-        ):
+        is_accounted_for = test.id in selected or test.id in skipped_or_broken
+        if not is_accounted_for and file_of(test.id) not in run_by_commands:
             reasons = listing(dict.fromkeys(test.not_in.values()), most=4)
             remedy = "give it a tier's mark, or add a tier that takes it"
             yield Finding("unselected", test.id, f"no job selects it: {reasons}", remedy)
     seen = {*map(file_of, lookups), *skipped_or_broken, *run_by_commands}
     # If a whole collection failed, that failure is reported, and not each of its files.
     jobs = dict.fromkeys(part.job for part in parts if not _never_collected(part))
-    for file in dict.fromkeys(file for job in jobs for file in files.of(job)):
+    for file in dict.fromkeys(file for job in jobs for file in files.tests_of(job.parts)):
         if file not in seen and skipped_or_broken.isdisjoint(map(str, PurePosixPath(file).parents)):
             problem = "it is under a suite's paths, but pytest collects no test from it"
             yield Finding("unselected", file, problem, "look for --ignore or collect_ignore")
@@ -119,7 +113,7 @@ def _skipped_everywhere(
     reasons: dict[str, str] = {}
     may_run: set[str] = set()
     for part in parts:
-        group = part.job.hardware
+        group, probed = part.job.hardware, part.selected.probed
         absent = not machine.gpus if group.is_as_found else fit.shortfall(group, machine)
         for file, outcome, message in part.selected.known_outcomes:
             if outcome == "skipped":
@@ -128,20 +122,13 @@ def _skipped_everywhere(
                     may_run.add(file)
         for test in part.selected.tests:
             reasons.setdefault(test.file, test.traits.skip or "each of its tests has a skip mark")
-            if not test.skipped or (
-                absent
-                and not part.selected.probed[test.id].always_skipped
-                and mentions_hardware(test.file)
-            ):
+            is_in_doubt = absent and test.skipped and not probed[test.id].always_skipped
+            if not test.skipped or (is_in_doubt and mentions_hardware(test.file)):
                 may_run.add(test.file)
     for file, reason in reasons.items():
         if file not in may_run:
-            yield Finding(
-                "always_skipped",
-                file,
-                f"it skips in every job: {reason}",
-                "supply what it lacks in some job, or delete it",
-            )
+            remedy = "supply what it lacks in some job, or delete it"
+            yield Finding("always_skipped", file, f"it skips in every job: {reason}", remedy)
 
 
 def _optional_counts(parts: Sequence[Surveyed]) -> Iterator[Finding]:

@@ -10,10 +10,9 @@ from pathlib import Path
 from nox_tiers.advice.advice import Advice
 from nox_tiers.advice.earlier_runs import advise_on_history
 from nox_tiers.advice.including import advise_including
-from nox_tiers.advice.learned_demands import advise_learning
-from nox_tiers.advice.memory_marks import advise_memory
+from nox_tiers.advice.model_use import advise_swapping
 from nox_tiers.advice.over_budget import advise_on_budget
-from nox_tiers.advice.smaller_models import advise_swapping
+from nox_tiers.advice.packing import advise_learning, advise_memory
 from nox_tiers.advice.survey import Survey, survey
 from nox_tiers.cli.arguments import Call, Parser
 from nox_tiers.cli.running.folders import state_folder

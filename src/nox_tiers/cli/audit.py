@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
+from nox_tiers.advice.code_reading import ProjectFiles
 from nox_tiers.advice.findings import Finding, excuse
-from nox_tiers.advice.path_audit import TestFiles, audit_paths, audit_unclaimed, unclaimed_files
+from nox_tiers.advice.path_audit import audit_paths, audit_unclaimed, unclaimed_files
 from nox_tiers.cli.arguments import Call, Parser
 from nox_tiers.cli.running.folders import state_folder
 from nox_tiers.plan.changes.ownership import ignore_for
@@ -18,8 +19,8 @@ from nox_tiers.terminal_text import indented, one_line, show
 from nox_tiers.units import count_of
 from nox_tiers.wording import listing
 
-_MOST_SHOWN = 50  # causes for each kind of finding
-_MOST_ALIKE = 10  # findings for each cause
+_MOST_SHOWN = 50  # This many causes are shown for each kind of finding.
+_MOST_ALIKE = 10  # This many findings are shown for each cause.
 
 
 def main(call: Call) -> int:
@@ -29,7 +30,7 @@ def main(call: Call) -> int:
     options = parser.parse_args(call.arguments)
     project = call.project
     jobs = [job for tier in project.tiers.values() for job in jobs_of(project, tier)]
-    files = TestFiles(project)
+    files = ProjectFiles(project.root)
     by_tier = unclaimed_files(project)
     unclaimed = sorted({file for of_tier in by_tier.values() for file in of_tier})
     findings = [*audit_paths(project, jobs, files), *audit_unclaimed(project, by_tier)]
@@ -45,7 +46,7 @@ def main(call: Call) -> int:
     findings, unused = excuse(findings, project.allows)
     standing = [finding for finding in findings if finding.allowed is None]
     allowed = [finding for finding in findings if finding.allowed is not None]
-    if options.quick:  # an Allow may be for a finding that only a full audit makes
+    if options.quick:  # An Allow may be for a finding that only a full audit makes.
         unused = []
     if options.json:
         facts = {"findings": standing, "allowed": allowed, "unused_allows": unused}

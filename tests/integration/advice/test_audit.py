@@ -113,6 +113,21 @@ def test_addopts_and_a_conftest_that_reads_the_tier_select_as_in_a_run(project):
     assert '-m "not slow and not manual" in addopts' in finding["problem"]
 
 
+def test_suites_that_import_differently_share_no_collection(project):
+    project.declare(
+        """
+        l2 = Tier("l2")
+        source = Suite("source", parts=[Pytest(["tests"])])
+        wheel = Suite("wheel", parts=[Pytest(["tests"], cwd_on_path=False)])
+        """
+    )
+    project.write("pytest.ini", "[pytest]")
+    project.write("engine.py", "")
+    project.write("tests/test_a.py", "import engine\ndef test_a(): pass")
+    found = quick_facts(project, "audit", status=1)
+    assert named(found["findings"]) == {("broken", "tests/test_a.py")}
+
+
 def test_the_package_s_own_helpers_are_no_lost_tests(project):
     project.declare('l2 = Tier("l2")\nmain = Suite("main", paths=["tests"])')
     project.write("tests/test_a.py", "from pkg.test_checks import test_close\ndef test_a(): pass")

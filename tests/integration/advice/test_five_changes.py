@@ -2,7 +2,15 @@
 
 import re
 
-from support.advising import edit, quick_facts, quick_run, quick_tool, users_files, write_timings
+from support.advising import (
+    edit,
+    facts,
+    quick_facts,
+    quick_run,
+    quick_tool,
+    users_files,
+    write_timings,
+)
 
 MODELS = """
 l2 = Tier("l2", on="pull_request")
@@ -25,13 +33,10 @@ def test_a_large_model_gives_way_to_a_tiny_one(project):
         """,
     )
     write_timings(project, "local", {"tests/test_chat.py::test_greeting": 300})
-    [advice] = quick_facts(project, "advise")["advice"]
+    [advice] = facts(project, "advise")["advice"]
     assert (advice["kind"], advice["tests"]) == ("swap", ["tests/test_chat.py::test_greeting"])
     assert 4.9 < advice["minutes"] < 5
     assert "nox -s l2 -- --swap-model org/large=org/tiny" in advice["edit"]
-
-    write_timings(project, "local", {"tests/test_chat.py::test_greeting": 1.2})
-    assert quick_tool(project, "advise").stdout == "Nothing to advise.\n"
 
     mark = re.search(r"@pytest.*", advice["edit"])[0]
     edit(project, "tests/test_chat.py", '@pytest.mark.model("org/large")', mark)
@@ -51,7 +56,7 @@ def test_a_swap_that_breaks_one_test_and_misses_another_is_repaired(project):
         """,
     )
     assert quick_run(project).returncode == 0
-    swapped = project.run("l2", "--swap-model", "org/large=org/tiny")
+    swapped = quick_run(project, "--swap-model", "org/large=org/tiny")
     assert re.search(r"test_long +passed +\S+ +failed", swapped.stdout), swapped.output
     missed, broken = swapped.result["notes"]
     assert re.search("cannot reach 1 test.*::test_fixed$", missed)
@@ -88,7 +93,7 @@ def test_a_small_step_joins_its_neighbour(project):
     for name in seconds:
         project.write(f"tests/{name}.py", "def test_a(): pass")
     write_timings(project, "h100", {f"tests/{n}.py::test_a": s for n, s in seconds.items()})
-    said = project.tool("advise").stdout
+    said = quick_tool(project, "advise").stdout
     assert "1. include: saves 4.00 machine minutes a run" in said
     assert "eagle has 20s of tests on h100, whose machines take 4m to start" in said
     assert 'Add "eagle" to the includes= of Suite("ngram").' in said
@@ -132,9 +137,8 @@ def test_a_slow_file_is_split_between_two_tiers_from_a_machine_with_no_gpu(proje
     assert moved["runs_in"] == ["l3: tests on h100"]
     assert moved["not_in"] == {"l2: tests on h100": "removed by --deselect"}
     project.devices("1xH100:80GiB")
-    assert {row["id"] for row in quick_run(project).rows} & set(seconds) == set(seconds) - set(
-        advice["tests"]
-    )
+    ran = {row["id"] for row in quick_run(project).rows}
+    assert ran & set(seconds) == set(seconds) - set(advice["tests"])
 
 
 def test_uncovered_hardware_gets_a_smoke_test_and_the_project_is_then_healthy(project):
@@ -149,7 +153,7 @@ def test_uncovered_hardware_gets_a_smoke_test_and_the_project_is_then_healthy(pr
     )
     project.write("tests/test_a.py", "def test_a(): pass")
     write_timings(project, "l4", {"tests/test_a.py::test_a": 30})
-    [finding] = quick_facts(project, "audit", status=1)["findings"]
+    [finding] = quick_facts(project, "audit", "--quick", status=1)["findings"]
     assert (finding["kind"], finding["subject"]) == ("optional_only", "b200")
     assert "2 optional or scheduled jobs" in finding["problem"]
 

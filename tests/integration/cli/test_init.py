@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from support.fake_agent_tools import init
 
 MARKED = "import pytest\ndef test_plain(): pass\n@pytest.mark.{}\ndef test_marked(): pass\n"
 
@@ -14,15 +15,11 @@ def bare(project):
     return project
 
 
-def init(project):
-    return project.python("-m", "nox_tiers", "init")
-
-
 def test_it_runs_at_once_and_leaves_slow_tests_to_the_night(bare):
     bare.write("pytest.ini", "[pytest]\ntestpaths = checks\naddopts = -m 'not manual'\n")
     bare.write("checks/unit/test_a.py", MARKED.format("slow"))
     bare.write("checks/by_hand/test_b.py", MARKED.format("manual").replace("plain", "other"))
-    done = init(bare)
+    done = bare.python("-m", "nox_tiers", "init")
     assert done.stdout.endswith("Next:\n  nox -s l2\n"), done.output
     assert bare.run().outcomes == {"test_plain": "passed", "test_other": "passed"}
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from venv import create as create_venv
 
 import pytest
 from support.projects import Project
@@ -51,12 +52,10 @@ def source(tmp_path):
 
 def test_a_wheel_built_from_git_runs_a_tier_with_and_without_an_environment(project, source):
     venv = project.scratch / "venv"
-    call(project, sys.executable, "-m", "virtualenv", venv)
-    pip, url = venv / "bin/pip", f"git+{source.root.as_uri()}"
-    call(project, pip, "wheel", "--no-deps", "--wheel-dir", project.scratch, url)
-    [wheel] = project.scratch.glob("*.whl")
-    call(project, pip, "install", "--no-deps", wheel)
-    wheel.unlink()  # An environment must get nox-tiers from the installed copy.
+    create_venv(venv, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", venv]
+    call(project, *pip, "install", "--no-deps", f"git+{source.root.as_uri()}")
+    shutil.rmtree(source.root)  # An environment must get nox-tiers from the installed copy.
     # Installing the dependencies is the slow part, so this Python borrows those of the tests.
     [packages] = venv.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))

@@ -4,7 +4,8 @@ import pytest
 
 from nox_tiers.advice.advice import Advice
 from nox_tiers.advice.findings import Finding, excuse
-from nox_tiers.advice.moving import Case, counts_to_try, moving_order
+from nox_tiers.advice.over_budget import Case, counts_to_try, moving_order
+from nox_tiers.cli.advise import _blocks
 from nox_tiers.project.specs import AllowSpec
 
 
@@ -32,7 +33,8 @@ def test_a_larger_tier_gets_no_more_tries_and_a_costly_case_still_moves_alone():
     ],
 )
 def test_a_tiny_saving_is_not_offered(kind, minutes, given):
-    assert Advice(kind, minutes, "test", "", "").is_worthwhile == given
+    shown = list(_blocks([Advice(kind, minutes, "test", "", "")]))
+    assert (shown != ["Nothing to advise."]) == given
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from support.made_results import made_result
 
 from nox_tiers.advice.earlier_runs import advise_on_history
-from nox_tiers.advice.memory_marks import advise_memory
+from nox_tiers.advice.packing import advise_memory
 from nox_tiers.plan.manifest import Demand
 from nox_tiers.project.specs import Project
 from nox_tiers.results.result import EarlierAttempt

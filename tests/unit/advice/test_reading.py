@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from nox_tiers.advice.code_reading import imported_files
+from nox_tiers.advice.code_reading import ProjectFiles
 from nox_tiers.advice.model_ids import ModelIds
 
 
@@ -73,4 +73,16 @@ def test_only_the_projects_own_imports_count(tmp_path):
         (tmp_path / name).touch()
     code = "import os\nfrom pkg import a, thing\nfrom . import helper"
     (tmp_path / "tests/test_a.py").write_text(code)
-    assert list(imported_files(tmp_path, "tests/test_a.py", ["src"])) == own
+    assert ProjectFiles(tmp_path).imported_by("tests/test_a.py") == own
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [("test_*.py", ["checks/test_a.py"]), ("checks/*.py", ["checks/b.py", "checks/test_a.py"])],
+)
+def test_test_files_are_those_that_pytest_would_collect(tmp_path, pattern, found):
+    (tmp_path / "pytest.ini").write_text(f"[pytest]\npython_files = {pattern}")
+    for name in ("checks/test_a.py", "checks/b.py", "test_data/c.py", "e/site-packages/test_d.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("def test_it(): pass")
+    assert ProjectFiles(tmp_path).tests.under(".") == found

@@ -35,7 +35,7 @@ from nox_tiers.wording import listing
 TO_GET_FASTER = (
     'Drop exclusive="run" from suites whose tests can run side by side.',
     "Drop ordered=True where a suite's parts do not depend on each other.",
-    'Give suites devices="auto", or mark their tests; otherwise each test takes every device.',
+    'Give suites devices="auto", or mark their tests, so that tests share devices.',
     'Record timings, and give long suites a budget= and shards="auto".',
     "Give suites sources=, so that a pull request runs only those that it affects.",
 )
@@ -43,6 +43,7 @@ _MOST_NAMED = 60  # A note names at most this many of the steps that it is about
 _WORTH_A_NAME = 80  # A repeated value with more characters than this gets a variable.
 # Only a suite with a setup may name paths that do not exist yet, so such a suite gets this one.
 _EMPTY_SETUP = "true"
+_ABOUT_EMPTY_SETUP = 'setup=["true"] allows missing paths; remove it once they exist.'
 
 
 def modules_for(imported: Imported) -> dict[str, str]:
@@ -72,6 +73,8 @@ def modules_for(imported: Imported) -> dict[str, str]:
         calls = [_suite(members, suites, run_all)] if first.script else _raw_steps(first, run_all)
         by_file.setdefault(first.old.entry.file, {})[name] = calls
         comments[name] = _origin(members) + comments.get(name, "")
+        if first.script and first.absent and not first.script.setup:
+            comments[name] += comment(_ABOUT_EMPTY_SETUP)
     headings = _headings_of_raw_steps(imported.steps)
     names = Names({"tiers", "hardware"})
     for file, of_file in by_file.items():
@@ -187,11 +190,6 @@ def _origin(members: Sequence[Converted]) -> str:
         if old.optional and old.sources and not (step.script and (old.mirror_of or old).optional):
             sources = ", ".join(old.sources)
             sentences.append(f"It is optional, so a change to these does not start it: {sources}")
-    first = members[0]
-    if first.script and first.absent and not first.script.setup:
-        sentences.append(
-            f'setup=["{_EMPTY_SETUP}"] allows missing paths; remove it once they exist.'
-        )
     return "".join(map(comment, sentences))
 
 

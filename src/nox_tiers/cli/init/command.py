@@ -13,9 +13,8 @@ from nox_tiers.ci.importing.documents import read_documents
 from nox_tiers.ci.importing.verifying import verify
 from nox_tiers.cli.init import starter
 from nox_tiers.cli.init.noxfiles import Noxfile, read_noxfile
+from nox_tiers.cli.init.package import keep_sessions_out
 from nox_tiers.cli.init.requirements import find_requirements
-from nox_tiers.cli.init.setuptools_search import keep_sessions_out
-from nox_tiers.cli.init.survey import survey
 from nox_tiers.errors import BAD_INPUT, UserError
 from nox_tiers.project.loading import load_project
 from nox_tiers.terminal_text import printable, show
@@ -88,9 +87,9 @@ def _init(root: Path, options: argparse.Namespace) -> int:
 
 def _write_starter(root: Path) -> None:
     noxfile = read_noxfile(root)
-    layout, needs = survey(root), find_requirements(root)
-    _write(root, starter.modules_for(layout, needs, noxfile), noxfile)
-    show(printable(starter.describe(layout)))
+    tests, needs = starter.Tests(root), find_requirements(root)
+    _write(root, starter.modules_for(tests, needs, noxfile), noxfile)
+    show(printable(tests.describe()))
     if needs.are_stated:
         show("They run in an environment of their own, which the first run installs.")
     show(f"\nNext:\n  nox -s {noxfile.prefix}l2")

@@ -37,7 +37,7 @@ class Requirements:
 
     @property
     def _install(self) -> list[str]:
-        """With the checkout among them, no other requirement can bring in a release of it."""
+        """pip's arguments. They name the checkout, so that nothing brings in a release of it."""
         project = f".[{','.join(self.extras)}]" if self.extras else "."
         words = ["-e", project] if self.is_installable else []
         return [*words, *(word for file in self.files for word in ("-r", file))]
@@ -84,7 +84,7 @@ def _choose(groups: Mapping[str, Any], extras: Mapping[str, Any]) -> tuple[list[
 
 
 def _files(package: Package) -> Iterator[str]:
-    """Yield the requirements files, but for any that asks for the project itself by name or URL."""
+    """Yield the requirements files, except any that would install a release of the project."""
     for file in filter(Path.is_file, sorted(package.root.glob("requirements*.txt"))):
         if package.name not in map(_name_in, lines_of(file.read_bytes())):
             yield file.name

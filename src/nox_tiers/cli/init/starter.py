@@ -1,22 +1,61 @@
-"""Generating the first sessions/ for a project that has tests, but no pipeline to import."""
+"""Writes the first sessions/ for a project that has tests, but no pipeline to import."""
 
 from __future__ import annotations
 
 import posixpath
+import re
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 
+from nox_tiers.advice.code_reading import ProjectFiles
 from nox_tiers.cli.init.noxfiles import Noxfile
 from nox_tiers.cli.init.requirements import Requirements
-from nox_tiers.cli.init.survey import TestLayout
+from nox_tiers.plan.resolving import split_filters
+from nox_tiers.project.paths import Scope
 from nox_tiers.project.python_source import Call, Names, assignment, comment, module
 from nox_tiers.units import count_of
 
+_MARK = re.compile(rb"^[^#\n]*?\bmark\.(\w+)", re.MULTILINE)
 _SLOW_MARKS = ("slow", "slow_test", "veryslow", "long", "expensive", "nightly", "weekly")
 _MOST_SUITES = 8
 
 
-def modules_for(layout: TestLayout, needs: Requirements, noxfile: Noxfile) -> dict[str, str]:
+class Tests:
+    """A project's test files and marks, found without importing any of its code."""
+
+    def __init__(self, root: Path) -> None:
+        project = ProjectFiles(root)
+        self._settings = project.settings
+        modules = list(filter(Scope(self._settings.testpaths).has_file, project.modules))
+        self.files = sorted(filter(project.is_named_like_a_test, modules))
+        conftests = [file for file in modules if posixpath.basename(file) == "conftest.py"]
+        sources = map(project.read, [*self.files, *conftests])
+        self.marks = {mark.decode() for source in sources for mark in _MARK.findall(source)}
+
+    @property
+    def l2_marks(self) -> str | None:
+        if "core_model" in self.marks:
+            return self.with_addopts("core_model")
+        not_slow = [f"not {mark}" for mark in _SLOW_MARKS if mark in self.marks]
+        return self.with_addopts(" and ".join(not_slow)) if not_slow else None
+
+    def with_addopts(self, marks: str) -> str:
+        """Join `marks` with the -m in the project's addopts, since pytest keeps only the last."""
+        _, in_addopts, _ = split_filters(self._settings.addopts)
+        return f"({in_addopts[-1]}) and {marks}" if in_addopts else marks
+
+    def describe(self) -> str:
+        settings = f", by the settings in {self._settings.file}" if self._settings.file else ""
+        if not self.files:
+            return f"Found no test file{settings}; is this the project's top folder?"
+        marks = self.l2_marks
+        selects = f'those that match -m "{marks}"' if marks else "all that plain pytest does"
+        return f"Found {count_of(len(self.files), 'test file')}{settings}. l2 runs {selects}."
+
+
+def modules_for(tests: Tests, needs: Requirements, noxfile: Noxfile) -> dict[str, str]:
     """Return the text of each file to write in sessions/, by its name."""
     about = f"What runs when. `nox -l` lists the names, and `nox -s {noxfile.prefix}l2` runs one."
     names = Names({*noxfile.taken_names, "gpu", "default"})
@@ -26,38 +65,15 @@ def modules_for(layout: TestLayout, needs: Requirements, noxfile: Noxfile) -> di
         "measures what it uses, so that later runs can put several tests on one GPU. If tests "
         "share state, parallel=1 and split=False keep them in order on one worker."
     ) + assignment("tests", Call("Suite", name, devices="auto"))
-    blocks = [*_tiers(layout), suite, _environment(needs)]
-    return {"tiers.py": module(about, [*blocks, *_examples(layout, names, noxfile.prefix)])}
+    blocks = [*_tiers(tests), suite, _environment(needs)]
+    return {"tiers.py": module(about, [*blocks, *_examples(tests.files, names, noxfile.prefix)])}
 
 
-def describe(layout: TestLayout) -> str:
-    settings = f", by the settings in {layout.settings_file}" if layout.settings_file else ""
-    if not layout.files:
-        return f"Found no test file{settings}; is this the project's top folder?"
-    marks = _l2_marks(layout)
-    selects = f'those that match -m "{marks}"' if marks else "all that plain pytest does"
-    return f"Found {count_of(len(layout.files), 'test file')}{settings}. l2 runs {selects}."
-
-
-def _l2_marks(layout: TestLayout) -> str | None:
-    if "core_model" in layout.marks:
-        return _within_default(layout, "core_model")
-    not_slow = [f"not {mark}" for mark in _SLOW_MARKS if mark in layout.marks]
-    return _within_default(layout, " and ".join(not_slow))
-
-
-def _within_default(layout: TestLayout, marks: str) -> str | None:
-    """Join `marks` with the -m in the project's addopts, since pytest keeps only the last -m."""
-    return (
-        f"({layout.default_marks}) and {marks}" if marks and layout.default_marks else marks or None
-    )
-
-
-def _tiers(layout: TestLayout) -> list[str]:
-    l2 = Call("Tier", "l2", marks=_l2_marks(layout), budget="10m", on="pull_request")
+def _tiers(tests: Tests) -> list[str]:
+    l2 = Call("Tier", "l2", marks=tests.l2_marks, budget="10m", on="pull_request")
     blocks = [comment("Pull requests. A run that is over its budget warns.") + assignment("l2", l2)]
-    if {"core_model", "advanced_model"} <= layout.marks:
-        marks = _within_default(layout, "advanced_model")
+    if {"core_model", "advanced_model"} <= tests.marks:
+        marks = tests.with_addopts("advanced_model")
         l3 = Call("Tier", "l3", marks=marks, includes=["l2"], budget="30m", on="merge")
         blocks.append(comment("After a merge.") + assignment("l3", l3))
     nightly = Call("Tier", "nightly", budget="3h", on="schedule")
@@ -74,11 +90,11 @@ def _environment(needs: Requirements) -> str:
     ) + assignment("default", needs.as_environment())
 
 
-def _examples(layout: TestLayout, names: Names, prefix: str) -> list[str]:
+def _examples(files: Sequence[str], names: Names, prefix: str) -> list[str]:
     """Return further declarations, commented out so that the tests stay those of plain pytest."""
     suites = [
         Call("Suite", names.take(posixpath.basename(path), "tests"), paths=[path], devices="auto")
-        for path in _folders(layout)
+        for path in _folders(files)
     ]
     examples = {
         "In place of the suite above, each folder can be a suite with its own session. "
@@ -96,9 +112,9 @@ def _commented_out(about: str, calls: list[Call]) -> str:
     return comment(about) + "#\n" + textwrap.indent(code, "# ")
 
 
-def _folders(layout: TestLayout) -> list[str]:
+def _folders(files: Sequence[str]) -> list[str]:
     """Return the largest of the folders directly inside the one that contains all tests."""
-    folders = [posixpath.dirname(file) for file in layout.files]
+    folders = [posixpath.dirname(file) for file in files]
     top = posixpath.commonpath(folders) if folders else ""
     depth = len(top.split("/")) if top else 0
     below = Counter("/".join(path.split("/")[: depth + 1]) for path in folders if path != top)
