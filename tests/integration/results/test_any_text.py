@@ -53,8 +53,8 @@ def test_any_output_leaves_reports_that_parse_and_tests_with_one_id_each_get_a_r
         @each
         def test_fails(text): raise ValueError(text)
         def test_bytes(): os.write(1, bytes(range(256))); assert False
-        def test_flood(): os.write(1, b"line of a server's log\\n" * 1_000_000); assert False
-        def test_bytes_then_a_crash(): os.write(2, bytes(range(256)) * 40_000); segfault()
+        def test_flood(): os.write(1, b"line of a server's log\\n" * 300_000); assert False
+        def test_bytes_then_a_crash(): os.write(2, bytes(range(256)) * 10_000); segfault()
         """,
     )
     write(

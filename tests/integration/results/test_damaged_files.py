@@ -14,22 +14,6 @@ from support.probing import (
 from support.refusals import refusal_of
 
 
-def test_damaged_timings_and_dead_leases_cost_a_run_nothing(project):
-    write(project, "tests/test_a.py", "def test_a(): pass")
-    project.write(".nox-tiers/timings.json", '{"format": 1, "hardware": {"cp')
-    project.write("sessions/timings.json", "<<<<<<< HEAD\n{}\n=======\n")
-    leases = project.scratch / "leases"
-    (leases / f"{'a' * 32}.lease").mkdir(parents=True)
-    (leases / f"{'b' * 32}.lease").write_bytes(b'{"run": \xff')
-    (leases / "ledger.lock").write_bytes(b"\0garbage")
-    os.mkfifo(leases / f"{'c' * 32}.lease")
-    run = project.run()
-    assert_green(run)
-    assert ".nox-tiers/timings.json" in run.output
-    assert "sessions/timings.json" in run.output
-    assert json.loads((project.root / ".nox-tiers/timings.json").read_text())
-
-
 def test_shards_do_not_guess_their_split_from_damaged_timings(project):
     write(project, "tests/test_a.py", "def test_a(): pass")
     files = {"tests/test_a.py": {"tests": {"test_a": float("nan")}}}
@@ -38,19 +22,31 @@ def test_shards_do_not_guess_their_split_from_damaged_timings(project):
     assert "sessions/timings.json" in refusal_of(project, "--shard-id", 0, "--num-shards", 2)
 
 
-def test_a_live_lease_that_is_damaged_still_keeps_its_device(project):
+def test_damaged_timings_and_dead_leases_cost_nothing_but_a_live_lease_keeps_its_device(project):
     project.devices("1xH100:80GiB")
     write(project, "tests/test_a.py", "def test_a(): hold('gpu'); note('in'); wait_for('release')")
+    project.write(".nox-tiers/timings.json", '{"format": 1, "hardware": {"cp')
+    project.write("sessions/timings.json", "<<<<<<< HEAD\n{}\n=======\n")
+    leases = project.scratch / "leases"
+    (leases / f"{'a' * 32}.lease").mkdir(parents=True)
+    (leases / f"{'b' * 32}.lease").write_bytes(b'{"run": \xff')
+    (leases / "ledger.lock").write_bytes(b"\0garbage")
+    os.mkfifo(leases / f"{'c' * 32}.lease")
+    dead = set(leases.glob("*.lease"))
     first = project.start()
     wait_for(project, first, "in")
-    for lease in (project.scratch / "leases").glob("*.lease"):
-        lease.write_text("{")
+
+    for live in set(leases.glob("*.lease")) - dead:
+        live.write_text("{")
     second = project.start()
-    wait_for_output(second, "damaged")
+    wait_for_output(second, "lease is damaged")
     assert len(notes(project, "in")) == 1
     note(project, "release")
-    assert_green(first.wait())
+    assert_green(run := first.wait())
     assert_green(second.wait())
+    assert ".nox-tiers/timings.json" in run.output
+    assert "sessions/timings.json" in run.output
+    assert json.loads((project.root / ".nox-tiers/timings.json").read_text())
 
 
 def test_a_ledger_that_cannot_be_kept_is_the_machines_fault(project):

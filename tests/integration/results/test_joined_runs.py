@@ -1,8 +1,6 @@
 """--resume, --lf, shards and `report` never turn red into green, nor lose a time."""
 
-import fcntl
 import json
-import os
 
 from support.fake_agent_tools import call
 from support.probing import assert_green, assert_red, note, notes, write
@@ -10,29 +8,56 @@ from support.projects import NOXFILE, Finished
 from support.refusals import refusal_of
 
 
-def test_without_git_resume_sees_a_change_to_a_module_beside_the_project(project):
+def test_without_git_resume_sees_a_new_package_and_a_change_to_a_module_beside_the_project(project):
+    packages = project.scratch / "packages"
+    (packages / "tinylib-1.0.dist-info").mkdir(parents=True)
+    project.env["PYTHONPATH"] = str(packages)
     library = project.write("src/lib.py", "TOTAL = 4")
     project.write("ci/noxfile.py", NOXFILE)
     project.write("ci/sessions/ci.py", 'from nox_tiers import *\nl2 = Tier("l2")')
-    test = "import sys\nsys.path.append('../src')\nimport lib\ndef test_a(): assert lib.TOTAL == 4"
-    project.write("ci/tests/test_a.py", test)
+    project.write(
+        "ci/tests/test_a.py",
+        f"""
+        import os, sys
+        sys.path.append("../src")
+        import lib
+        def test_a(): assert os.listdir({str(packages)!r}) == ["tinylib-1.0.dist-info"]
+        """,
+    )
     first = project.run(nox_args=["-f", "ci/noxfile.py"])
     assert_green(first)
+
+    (packages / "tinylib-1.0.dist-info").rename(packages / "tinylib-2.0.dist-info")
+    second = project.run("l2", "--resume", first.out, nox_args=["-f", "ci/noxfile.py"])
+    assert second.outcomes == {"test_a": "failed"}
+    assert "the installed packages differ" in second.output
+
     library.write_text("TOTAL = -1")
     assert "the code has changed" in refusal_of(project, "--resume", first.out, folder="ci")
 
 
-def test_a_test_that_x_kept_from_running_is_missed_by_resume_and_report(project):
-    write(project, "tests/test_a.py", 'def test_a(): assert notes("fixed")\ndef test_b(): pass')
-    first = project.run("l2", "-x")
-    note(project, "fixed")
-    second = project.run("l2", "--lf")
-    assert second.outcomes == {"test_a": "passed"}
-    report = call(project, "report", first.out, second.out)
-    assert (report.returncode, "FAILED (1 failed, 1 not_run)" in report.stdout) == (1, True)
-    assert "-W error" in refusal_of(
-        project, "--resume", first.out, "--out", first.out, "-W", "error"
+def test_a_polluted_test_stays_failed_and_one_that_x_kept_from_running_is_missed(project):
+    project.write(
+        "tests/test_a.py",
+        """
+        state = []
+        def test_a(): state.append(1)
+        def test_b(): assert not state
+        def test_c(): pass
+        """,
     )
+    first = project.run("l2", "-x")
+    assert project.run("l2", "--resume", first.out).outcomes["test_b"] == "failed"
+    alone = project.run("l2", "--lf")
+    assert_green(alone)
+    assert alone.outcomes == {"test_b": "passed"}
+    report = call(project, "report", first.out, alone.out)
+    assert report.returncode == 1
+    assert "FAILED (1 passed, 1 failed, 1 not_run)" in report.stdout
+    assert "later run that was narrowed" in report.stdout
+
+    other_arguments = ("--resume", first.out, "--out", first.out, "-W", "error")
+    assert "-W error" in refusal_of(project, *other_arguments)
     assert (first.out / "result.json").exists()
 
 
@@ -71,19 +96,19 @@ def test_each_tier_keeps_its_own_last_failures_even_with_a_secret_in_an_id(proje
 
 
 def test_a_skip_keeps_a_time_and_a_new_name_drops_the_old(project):
-    body = 'def test_slow(): notes("skip") and pytest.skip(); time.sleep(0.05)\n'
-    write(project, "tests/test_a.py", body + "def test_old(): pass\ndef test_other(): pass")
-    project.run()
-    call(project, "timings", "--update")
-    note(project, "skip")
-    write(project, "tests/test_a.py", body + "def test_new(): pass\ndef test_other(): pass")
+    timing_files = (".nox-tiers/timings.json", "sessions/timings.json")
+    known = {"tests/test_a.py": {"tests": {"test_slow": 5, "test_old": 1, "test_other": 1}}}
+    for file in timing_files:
+        project.write(file, json.dumps({"format": 1, "hardware": {"local": {"files": known}}}))
+    tests = "def test_slow(): pytest.skip()\ndef test_new(): pass\ndef test_other(): pass"
+    write(project, "tests/test_a.py", tests)
     project.run("l2", "-k", "not other")
     call(project, "timings", "--update")
-    for file in (".nox-tiers/timings.json", "sessions/timings.json"):
+    for file in timing_files:
         text = (project.root / file).read_text()
         times = json.loads(text)["hardware"]["local"]["files"]["tests/test_a.py"]["tests"]
         assert times.keys() == {"test_slow", "test_new", "test_other"}
-        assert (times["test_slow"] >= 0.05, "test_old" in text) == (True, False)
+        assert (times["test_slow"], "test_old" in text) == (5, False)
 
 
 def test_narrowing_runs_the_commands_that_come_first_and_names_the_tests_that_it_leaves_out(
@@ -100,19 +125,3 @@ def test_narrowing_runs_the_commands_that_come_first_and_names_the_tests_that_it
     run = project.run("l2", "tests/test_a.py")
     assert (run.returncode, run.outcomes["style"], notes(project, "ran")) == (1, "failed", [])
     assert "smoke on local: its tests that do not match are left out" in run.stdout
-
-
-def test_only_the_latest_of_the_folders_that_nobody_named_are_kept(project):
-    write(project, "tests/test_a.py", "def test_a(): pass")
-    runs = project.root / ".nox-tiers" / "runs"
-    generated = [runs / f"20260101T0000{second:02}-l2-abcd" for second in range(31)]
-    # Format 1 had other names, and a user could keep such a folder by deleting a file in it.
-    kept = [runs / "20250101-000000-l2-abcd", runs / "named"]
-    for age, folder in enumerate([*kept, *generated]):
-        os.utime(project.write(folder / "events.jsonl", ""), (age, age))
-    live = os.open(generated[0], os.O_RDONLY)
-    fcntl.flock(live, fcntl.LOCK_SH)
-    run = project.nox("-s", "l2")
-    os.close(live)
-    assert [folder for folder in (*kept, *generated) if not folder.exists()] == [generated[1]]
-    assert "uv binary" not in run.output

@@ -1,21 +1,19 @@
 """No test, failure or run goes missing from a verdict."""
 
+import fcntl
 import json
+import os
 from pathlib import Path
 
 from support.fake_agent_tools import call
 from support.made_results import made_result
-from support.probing import assert_green, assert_red, note, notes, write
+from support.probing import assert_green, assert_red, notes, write
 from support.refusals import refusal_of
 from support.witness import assert_passed, assert_refused
 
 from nox_tiers.cli.running.publishing import write_reports
+from nox_tiers.results.folders import read_folder
 
-TWO_SUITES = """
-    l2 = Tier("l2", marks="not nightly")
-    a = Suite("a", paths=["tests/test_a.py"])
-    b = Suite("b", paths=["tests/test_b.py"], args={args})
-"""
 ITEMS_OF_A_PLUGIN = """
     class Lines(pytest.File):
         def collect(self):
@@ -33,25 +31,19 @@ ITEMS_OF_A_PLUGIN = """
 def test_a_part_that_pytest_finds_empty_fails_unless_the_tier_or_the_user_emptied_it(project):
     write(project, "tests/test_a.py", "def test_a(): pass")
     write(project, "tests/test_b.py", "@pytest.mark.nightly\ndef test_b(): pass")
-    project.declare(TWO_SUITES.format(args=[]))
-    assert_green(project.run())
-
-    project.declare(TWO_SUITES.format(args=["-k", "renamed_long_ago"]))
+    write(project, "tests/test_c.py", "def test_c(): pass")
+    project.declare("""
+        l2 = Tier("l2", marks="not nightly")
+        a = Suite("a", paths=["tests/test_a.py"])
+        nightly = Suite("nightly", paths=["tests/test_b.py"])
+        stale = Suite("stale", paths=["tests/test_c.py"], args=["-k", "renamed_long_ago"])
+    """)
     run = project.run()
     assert_red(run)
     assert "check the suite's marks and args" in run.output
+    assert run.outcomes == {"test_a": "passed"}
+    assert [fault["part"] for fault in run.result["faults"]] == [["l2", "stale", "local", 0]]
     assert_green(project.run("l2", "tests/test_a.py"))
-
-
-def test_groups_of_one_size_each_run_every_test(project):
-    project.declare("""
-        l2 = Tier("l2")
-        groups = [Hardware(mode, env={"MODE": mode}) for mode in ("eager", "graph")]
-    """)
-    write(project, "tests/test_a.py", "def test_a(): assert os.environ['MODE'] == 'eager'")
-    assert project.run("graph").outcomes == {"test_a": "failed"}
-    outcomes = {row["hardware"]: row["outcome"] for row in project.run().rows}
-    assert outcomes == {"eager": "passed", "graph": "failed"}
 
 
 def test_a_host_whose_gpus_cannot_be_read_is_no_cpu_host(project):
@@ -69,11 +61,39 @@ def test_a_host_whose_gpus_cannot_be_read_is_no_cpu_host(project):
     assert "NVML cannot read them" in run.output
 
 
-def test_report_judges_every_run_under_a_folder_and_the_latest_wherever_it_is(project):
+def test_groups_of_one_size_each_run_every_test(project):
+    project.declare("""
+        l2 = Tier("l2")
+        groups = [Hardware(mode, env={"MODE": mode}) for mode in ("eager", "graph")]
+    """)
+    write(project, "tests/test_a.py", "def test_a(): assert os.environ['MODE'] == 'eager'")
+    project.nox("-s", "graph", "l2", "--", "--out", out := project.scratch / "out")
+    of_group, of_tier = (read_folder(folder).tests for folder in (out, out / "l2"))
+    assert [(row.hardware, row.outcome) for row in of_group] == [("graph", "failed")]
+    assert {row.hardware: row.outcome for row in of_tier} == {"eager": "passed", "graph": "failed"}
+
+
+def test_old_unnamed_folders_go_and_report_judges_the_latest_call_wherever_it_is(project):
     write(project, "tests/test_a.py", "def test_a(): pass")
     write(project, "tests/test_b.py", "def test_b(): assert False")
-    project.declare(TWO_SUITES.format(args=[]))
-    assert_passed(project.nox("-s", "a"))
+    project.declare("""
+        l2 = Tier("l2")
+        suites = [Suite(name, paths=[f"tests/test_{name}.py"]) for name in "ab"]
+    """)
+    runs = project.root / ".nox-tiers" / "runs"
+    generated = [runs / f"20260101T0000{second:02}-l2-abcd" for second in range(31)]
+    # Format 1 had other names, and a user could keep such a folder by deleting a file in it.
+    kept = [runs / "20250101-000000-l2-abcd", runs / "named"]
+    for age, folder in enumerate([*kept, *generated]):
+        os.utime(project.write(folder / "events.jsonl", ""), (age, age))
+    live = os.open(generated[0], os.O_RDONLY)
+    fcntl.flock(live, fcntl.LOCK_SH)
+    run = project.nox("-s", "a")
+    os.close(live)
+    assert [folder for folder in (*kept, *generated) if not folder.exists()] == [generated[1]]
+    assert "uv binary" not in run.output
+    assert_passed(run)
+
     assert project.nox("-s", "a", "b", "--", "--out", "out").returncode == 1
     assert_refused(call(project, "report", project.root / "out"), "test_b")
     assert_refused(call(project, "report"), "test_b")
@@ -90,32 +110,6 @@ def test_a_refused_run_leaves_no_old_green_in_its_folder(project):
     assert_passed(call(project, "report", out))
     assert "nonesuch" in refusal_of(project, "--out", out, "--suite", "nonesuch")
     assert_refused(call(project, "report", out), "a run was refused")
-
-
-def test_a_test_that_fails_after_its_neighbour_stays_failed(project):
-    write(
-        project,
-        "tests/test_a.py",
-        "state = []\ndef test_a(): state.append(1)\ndef test_b(): assert not state",
-    )
-    first = project.run()
-    assert project.run("l2", "--resume", first.out).outcomes["test_b"] == "failed"
-    alone = project.run("l2", "tests/test_a.py::test_b")
-    assert_green(alone)
-    assert_refused(call(project, "report", first.out, alone.out), "later run that was narrowed")
-
-
-def test_resume_carries_no_pass_past_a_new_version_of_a_package(project):
-    packages = project.scratch / "packages"
-    (packages / "tinylib-1.0.dist-info").mkdir(parents=True)
-    project.env["PYTHONPATH"] = str(packages)
-    write(project, "tests/test_a.py", "def test_a(): assert not notes('upgraded')")
-    first = project.run()
-    (packages / "tinylib-1.0.dist-info").rename(packages / "tinylib-2.0.dist-info")
-    note(project, "upgraded")
-    second = project.run("l2", "--resume", first.out)
-    assert second.outcomes == {"test_a": "failed"}
-    assert "the installed packages differ" in second.output
 
 
 def test_the_items_of_a_plugins_file_all_run_and_stay_together(project):

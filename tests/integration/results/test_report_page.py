@@ -1,6 +1,7 @@
 """report.html and history.html, in a real browser."""
 
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -34,7 +35,7 @@ RECORD_PAINTED_TEXT = """
         fillText.call(this, text, ...place);
     };
 """
-PHONE = {"width": 375, "height": 800}
+DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 800}
 
 
 @pytest.fixture(scope="module")
@@ -45,25 +46,41 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
 
 
+@pytest.fixture(scope="module")
+def shared_tab(browser):
+    """Starting a tab costs more than most tests do, so those that need no options share one."""
+    return browser.new_page(offline=True)
+
+
 @pytest.fixture
-def show(browser, tmp_path):
+def show(browser, shared_tab, tmp_path):
     """Open a result, or a page. Script errors, dialogs and other requests fail the test."""
     file, troubles = tmp_path / "report.html", []
 
-    def open_page(result, init_script=None, **options):
+    def on_trouble(trouble):
+        troubles.append(trouble)
+
+    def on_request(request):
+        if request.url != file.as_uri():
+            troubles.append(request)
+
+    listeners = dict.fromkeys(("pageerror", "console", "dialog"), on_trouble)
+    listeners["request"] = on_request
+
+    def open_page(result, viewport=DESKTOP, **options):
         file.write_text(result if isinstance(result, str) else report_html(result), "utf-8")
-        page = browser.new_page(offline=True, **options)
-        if init_script:
-            page.add_init_script(init_script)
-        for event in ("pageerror", "console", "dialog"):
-            page.on(event, lambda trouble: troubles.append(trouble))
-        page.on("request", lambda sent: sent.url == file.as_uri() or troubles.append(sent))
+        page = browser.new_page(offline=True, **options) if options else shared_tab
+        page.set_viewport_size(viewport)
+        for event, listener in listeners.items():
+            page.on(event, listener)
+            cleanup.callback(page.remove_listener, event, listener)
+        if options:
+            cleanup.callback(page.close)
         page.goto(file.as_uri())
         return page
 
-    yield open_page
-    for context in browser.contexts:
-        context.close()
+    with ExitStack() as cleanup:
+        yield open_page
     assert not troubles
 
 
@@ -358,7 +375,8 @@ def test_one_shards_rows_are_found_by_a_column_a_menu_and_a_search(show):
 
 
 def test_a_hung_first_attempt_is_named_sorted_and_found(show):
-    page = show(with_a_hung_attempt(), init_script=RECORD_PAINTED_TEXT)
+    page = show(with_a_hung_attempt())
+    page.evaluate(f"() => {{ {RECORD_PAINTED_TEXT}; timeline.redraw(); }}")
     middle_of(page, "piece.kind === 'attempt'")
     wait_until(lambda: "test_case[3] (timed_out)" in page.evaluate("painted"))
     page.click("[data-sort=took] button")

@@ -4,15 +4,20 @@ import os
 import pty
 import re
 import select
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
 from xml.etree import ElementTree
 
 import pytest
+from support.fake_agent_tools import call
 from support.projects import PATIENCE, wait_until
+from support.refusals import refusal_of
 from support.shared_runs import once
 from support.witness import Witness
+
+from nox_tiers.errors import UserError
 
 
 def run_mixed(project):
@@ -117,6 +122,39 @@ def test_the_printed_command_reruns_exactly_that_failure(mixed):
     [case] = ElementTree.parse(junit).iter("testcase")
     assert case.get("name").startswith("test_fails[")
     assert case.find("failure") is not None
+
+
+def test_a_run_replaces_an_earlier_one_keeps_other_files_and_writes_through_links(project, mixed):
+    shutil.copytree(mixed[1].out, project.root / "out")
+    project.write("tests/test_a.py", "def test_b(): pass")
+    project.declare('l2 = Tier("l2")\nhistory = History("store")')
+    theirs = [
+        project.write(name, "theirs")
+        for name in (
+            "store/results/2024-03-01/accuracy.csv",
+            "store/usage/2024-03-01/0900/notes.json.gz",
+            "out/logs/gw0-server.log",
+            "out/notes.txt",
+            ".nox-tiers/history/0.json",
+            "../scratch/leases/dhcp.lease",
+        )
+    ]
+    old = project.write(f"store/results/2024-03-01/0900/{1:019}-0123abcd.json.gz", "ours")
+    (project.root / "link.xml").symlink_to("real.xml")
+    run = project.tool("l2", "--out", "out", "--junitxml", "link.xml")
+    run.out = project.root / "out"
+    assert (run.returncode, run.outcomes) == (0, {"test_b": "passed"})
+    assert [file.read_text() for file in theirs] == ["theirs"] * len(theirs)
+    assert not old.parent.exists()
+    assert (project.root / "link.xml").is_symlink()
+    assert "test_b" in (project.root / "real.xml").read_text()
+
+    page = project.write("reports/report.html", "<!doctype html><title>Accuracy</title>")
+    assert "report.html, which nox-tiers did not write" in refusal_of(project, "--out", "reports")
+    with pytest.raises(UserError, match=r"report\.html, which nox-tiers did not write"):
+        call(project, "report", run.out, "--out", page.parent)
+    assert list(page.parent.iterdir()) == [page]
+    assert "Accuracy" in page.read_text()
 
 
 def test_even_a_narrow_terminal_shows_collection_each_test_and_the_budget_live(project):

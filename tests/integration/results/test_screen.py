@@ -83,13 +83,22 @@ def test_a_breakpoint_names_the_command_that_gives_a_prompt(noisy, tmp_path):
     assert "Quarantine" not in done.stdout  # A narrowed run does not speak of that.
 
 
-@pytest.mark.parametrize("key", ["quit", "continue"])
-def test_pdb_takes_commands_and_shows_the_failure_once(project, key):
+def test_pdb_takes_commands_and_shows_each_failure_once(project):
     project.devices("2xH100:80GiB")
-    test = "@pytest.mark.devices(1)\ndef test_a(): n = 6; raise ValueError('the ' + 'cause')"
-    project.write("tests/test_a.py", f"import pytest\n{test}\ndef test_b(): pass")
-    done = typed_into(project, ["nox", "-s", "l2", "--", "--pdb"], f"p f'<{{n * 7}}>'\n{key}\n")
-    assert (done.returncode, done.stdout.count("the cause")) == (1, 1), done.stdout
-    assert "<42>" in done.stdout
-    tally = "1 failed, 1 not_run" if key == "quit" else "1 passed, 1 failed"
-    assert f"FAILED ({tally})" in done.stdout
+    project.write(
+        "tests/test_a.py",
+        """
+        import pytest
+        pytestmark = pytest.mark.devices(1)
+        def test_continued(): n = 6; raise ValueError("first " + "cause")
+        def test_next(): pass
+        def test_quit(): n = 7; raise ValueError("second " + "cause")
+        def test_last(): pass
+        """,
+    )
+    keys = "p f'<{n * 7}>'\ncontinue\np f'<{n * 7}>'\nquit\n"
+    done = typed_into(project, ["nox", "-s", "l2", "--", "--pdb"], keys)
+    assert done.returncode == 1
+    for words in ("first cause", "<42>", "second cause", "<49>"):
+        assert done.stdout.count(words) == 1, done.stdout
+    assert "FAILED (1 passed, 2 failed, 1 not_run)" in done.stdout

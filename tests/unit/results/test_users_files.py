@@ -4,47 +4,10 @@ import os
 import stat
 
 import pytest
-from support.fake_agent_tools import call
-from support.refusals import refusal_of
 
 from nox_tiers.cli.running.folders import empty_folder, prune_run_folders
 from nox_tiers.errors import UserError
 from nox_tiers.storage import write_whole
-
-
-def test_a_run_keeps_the_files_beside_its_own_and_writes_through_links(project):
-    project.write("tests/test_a.py", "def test_a(): pass")
-    project.declare('l2 = Tier("l2")\nhistory = History("store")')
-    theirs = [
-        project.write(name, "theirs")
-        for name in (
-            "store/results/2024-03-01/accuracy.csv",
-            "store/usage/2024-03-01/0900/notes.json.gz",
-            "out/logs/gw0-server.log",
-            "out/notes.txt",
-            ".nox-tiers/history/0.json",
-            "../scratch/leases/dhcp.lease",
-        )
-    ]
-    old = project.write(f"store/results/2024-03-01/0900/{1:019}-0123abcd.json.gz", "ours")
-    (project.root / "link.xml").symlink_to("real.xml")
-    run = project.tool("l2", "--out", "out", "--junitxml", "link.xml")
-    assert run.returncode == 0, run.output
-    project.write("tests/test_a.py", "def test_b(): assert False")
-    run = project.tool("l2", "--out", "out", "--junitxml", "link.xml")
-    run.out = project.root / "out"
-    assert (run.returncode, run.outcomes) == (1, {"test_b": "failed"})
-    assert [file.read_text() for file in theirs] == ["theirs"] * len(theirs)
-    assert not old.parent.exists()
-    assert (project.root / "link.xml").is_symlink()
-    assert "test_b" in (project.root / "real.xml").read_text()
-
-    page = project.write("reports/report.html", "<!doctype html><title>Accuracy</title>")
-    assert "report.html, which nox-tiers did not write" in refusal_of(project, "--out", "reports")
-    with pytest.raises(UserError, match=r"report\.html, which nox-tiers did not write"):
-        call(project, "report", run.out, "--out", page.parent)
-    assert list(page.parent.iterdir()) == [page]
-    assert "Accuracy" in page.read_text()
 
 
 @pytest.mark.parametrize(
