@@ -69,7 +69,7 @@ def write_record(root):
     table.add_to_all(tests, collection)
     key, whole = (
         key_of(project, Request(), job, job.parts[0]),
-        SelectionDigests(project, Request())(job, job.parts[0], "l2"),
+        SelectionDigests(project, Request()).of(job, job.parts[0], "l2"),
     )
     marks = [""] * len(tests)
     recording = Recording(

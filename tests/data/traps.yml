@@ -1,6 +1,7 @@
 # Each trap is a change that breaks a test which a naive record would leave out.
 #
 # `<<old|new>>` marks the change. It breaks each `test_hit...`, and `test_miss...` cannot see it.
+# `test_user` passes, but must run for the change to break anything.
 # `code` is the module `m`, MODULE its dotted name, and NAME the trap's. support/traps.py has the rest.
 # `reasons` has the last words of the reason that some of its tests must be given.
 
@@ -129,6 +130,12 @@ default_name:
   code: |
     X = <<1|2>>
     def f(x=X): return x
+default_that_is_inspected:
+  code: |
+    X = <<1|2>>
+    def f(x=X): pass
+  tests: |
+    def test_hit(): assert m.f.__defaults__ == (1,)
 lambda_:
   code: |
     X = <<1|2>>
@@ -588,6 +595,19 @@ module_fixture:
     def value(): return m.f()
     def test_hit_first(value): assert value == 1
     def test_hit_second(request): assert request.getfixturevalue("value") == 1
+fixture_teardown:
+  reasons:
+    Test::test_user: another process or an earlier test that uses that function
+  code: |
+    def f(): return <<1|2>>
+  tests: |
+    @pytest.fixture(scope="class")
+    def checked():
+        yield
+        assert m.f() == 1
+    class Test:
+        def test_user(self, checked): pass
+        def test_hit_as_the_last(self): pass
 class_setup:
   code: |
     def f(): return <<1|2>>

@@ -16,7 +16,7 @@ from nox_tiers.project.paths import Scope, covers, file_of, is_glob
 from nox_tiers.project.specs import Project
 from nox_tiers.results.history.access import read_snapshot
 from nox_tiers.results.junit import headline
-from nox_tiers.usage.leaving_out import UNREACHED, reasons_to_run
+from nox_tiers.usage.choice import UNREACHED, reasons_to_run
 from nox_tiers.usage.selecting import Selector
 
 

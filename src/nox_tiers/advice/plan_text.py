@@ -9,7 +9,7 @@ from typing import Any
 from nox_tiers.results.junit import headline
 from nox_tiers.terminal_text import one_line, table
 from nox_tiers.units import count_of, show_duration, show_size
-from nox_tiers.usage.leaving_out import UNREACHED
+from nox_tiers.usage.choice import UNREACHED
 
 _MOST_SLOTS = 60
 _MOST_REASONS = 10

@@ -19,6 +19,7 @@ from nox_tiers.project.specs import Project
 
 _MOST_SHARDS = 64
 _NEARLY_AS_FAST = 1.05
+_ROUNDING = 1e-9
 
 
 def fewest_shards(
@@ -51,7 +52,9 @@ def fewest_shards(
         slowest = max(shard.cost for shard in split_by_time(tests, jobs[0].suite, estimates, count))
         return startup + max(slowest / devices, longest)
 
-    least = max(1, min(_MOST_SHARDS, ceil(work / max(budget - startup, longest, 1e-9) - 1e-9)))
+    # Fewer shards than this cannot fit, even if the split is perfect.
+    least = ceil(work / max(budget - startup, longest, _ROUNDING) - _ROUNDING)
+    least = max(1, min(_MOST_SHARDS, least))
     most = min(_MOST_SHARDS, max(least, len(tests)))
     for count in range(least, min(least + 2, most) + 1):  # The answer is usually one of these.
         if seconds(count) <= budget:

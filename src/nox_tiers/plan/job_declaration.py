@@ -1,8 +1,7 @@
 """Describes what sessions/ declares for a job, so that two declarations can be compared.
 
-There are two questions. `whole_declaration_of` serves "may this edit change anything about the
-job?", and `declaration_of` serves "does a test do the same as when it was recorded?". The second
-is the first without the fields that are listed here.
+`whole_declaration_of` shows whether an edit changes anything about a job. `declaration_of` shows
+whether a test still does what it did in an earlier run, so it leaves out the fields listed here.
 """
 
 from __future__ import annotations

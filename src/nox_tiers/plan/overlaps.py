@@ -7,7 +7,7 @@ from itertools import product, starmap
 from typing import NamedTuple
 
 from nox_tiers.plan.job import Job, Part
-from nox_tiers.plan.placing import family_of, size_of
+from nox_tiers.plan.placing import kind_of, size_of
 from nox_tiers.plan.resolving import suites_of, with_included
 from nox_tiers.project.paths import may_overlap
 from nox_tiers.project.specs import Project
@@ -24,15 +24,13 @@ def other_sizes(job: Job, part: Part, by_suite: Mapping[str, Sequence[Job]]) -> 
     """Yield the matching parts of the suite's other sizes. `by_suite` has all the tier's jobs."""
     jobs = by_suite[job.suite.name]
     declared = next(other for other in jobs if other.key == job.key)  # `job` may be narrowed.
-    siblings = [
-        other for other in jobs if family_of(other) == family_of(job) and other is not declared
-    ]
+    siblings = [other for other in jobs if kind_of(other) == kind_of(job) and other is not declared]
     if all(size_of(sibling) == size_of(job) for sibling in siblings):
         return  # They are mirrors, and each runs every test.
     for sibling in siblings:
         # Two parts of a suite may select one test on purpose. So where two sizes have the same
         # parts, a part is compared only with its counterpart.
-        has_same_parts = _outline(sibling) == _outline(declared)
+        has_same_parts = _parts_of(sibling) == _parts_of(declared)
         for other_part in sibling.parts:
             if has_same_parts:
                 is_match = other_part.index == part.index
@@ -47,7 +45,7 @@ def _is_spread_alike(one: Part, other: Part) -> bool:
     return (one.ranks, one.nodes) == (other.ranks, other.nodes)
 
 
-def _outline(job: Job) -> list[object]:
+def _parts_of(job: Job) -> list[object]:
     return [(part.index, part.paths, part.command) for part in job.parts]
 
 
@@ -56,14 +54,14 @@ def included_parts(
 ) -> Iterator[OtherPart]:
     """Yield the parts of included suites whose paths may overlap this part's.
 
-    An included suite's jobs on the same accelerator count. If it has none, its first family does.
+    An included suite's jobs on the same accelerator count. If it has none, those on its first do.
     """
     if part.command:
         return
     for name in with_included(job.suite.name, suites_of(project))[1:]:
         jobs = by_suite.get(name, ())
-        family = [other for other in jobs if family_of(other)[2] == family_of(job)[2]]
-        family = family or [other for other in jobs if family_of(other) == family_of(jobs[0])]
+        family = [other for other in jobs if kind_of(other) == kind_of(job)]
+        family = family or [other for other in jobs if kind_of(other) == kind_of(jobs[0])]
         for other in family:
             if not _may_stand_in(other, job):
                 continue

@@ -88,12 +88,10 @@ def prerequisites(project: Project, suite: str) -> list[str]:
 
 def with_prerequisites(project: Project, suites: Iterable[str]) -> set[str]:
     """Return these suites, and all that they must run after, at any depth."""
-    needed, pending = set(), list(suites)
-    while pending:
-        if (suite := pending.pop()) not in needed:
-            needed.add(suite)
-            pending += prerequisites(project, suite)
-    return needed
+    needed = list(suites)
+    for suite in needed:
+        needed += [earlier for earlier in prerequisites(project, suite) if earlier not in needed]
+    return set(needed)
 
 
 def family_of(job: Job) -> tuple[str, str, tuple[str, ...]]:
@@ -102,8 +100,12 @@ def family_of(job: Job) -> tuple[str, str, tuple[str, ...]]:
     Each family runs all of the suite's tests. Within a family, jobs whose `size_of` differs share
     the tests out, and jobs of the same size are mirrors, which run the same tests.
     """
-    kind = "auto" if job.hardware.is_as_found else job.hardware.accelerator or ""
-    return job.tier.name, job.suite.name, tuple(words_of(kind))
+    return job.tier.name, job.suite.name, kind_of(job)
+
+
+def kind_of(job: Job) -> tuple[str, ...]:
+    """Return the words of the job's accelerator, so that two spellings of it are equal."""
+    return tuple(words_of("auto" if job.hardware.is_as_found else job.hardware.accelerator or ""))
 
 
 def size_of(job: Job) -> tuple[float, float]:

@@ -86,6 +86,7 @@ def route(
     `sizes` has what the suite's other sizes collected, and `included` what its included suites did.
     """
     job = placement.job
+    # An included suite takes every test that it selects.
     taken = {test.identity: owner for owner, other in included for test in other.tests}
     taken |= {known.id: owner for owner, other in included for known in other.known_outcomes}
     this_size = _Size(job, manifest.tests, models)
@@ -199,6 +200,7 @@ def _choose_size(identity: str, sizes: Sequence[_Size], devices_here: int) -> tu
     selecting = [size for size in sizes if identity in size.tests]
     top = max(selecting, key=lambda size: size.rank)
     suite, group = top.job.suite, top.job.hardware
+    # A test with no `devices` mark gets the suite's `devices`, or else all of the largest size.
     unmarked_takes_all = suite.devices is None and group.accelerator is not None
     if suite.devices is not None:
         unmarked = Demand(suite.devices)

@@ -24,8 +24,7 @@ from nox_tiers.plan.run_plan import Plan
 from nox_tiers.plan.shards import assign_shards
 from nox_tiers.project.specs import Project
 from nox_tiers.results.result import ByUsage
-from nox_tiers.usage.choice import Choice
-from nox_tiers.usage.leaving_out import reasons_to_run, summed_up
+from nox_tiers.usage.choice import Choice, reasons_to_run, summed_up
 
 
 @dataclass

@@ -134,9 +134,10 @@ def _cut(file: _File, most: float) -> list[Piece]:
     elapsed = [0.0, *accumulate(atom.cost for atom in file.atoms)]
     if not file.measured or not most > file.setup or file.setup + elapsed[-1] <= most:
         return [_piece_of(file)]
+    # No piece gets less time of tests than its fixtures cost.
     count = min(len(file.atoms), ceil(elapsed[-1] / max(most - file.setup, file.setup) - 1e-9))
     cuts = {0, len(file.atoms)}
-    for step in range(1, count):
+    for step in range(1, count):  # Cut between the two tests that are nearest to each even share.
         ideal = elapsed[-1] * step / count
         after = bisect_left(elapsed, ideal)
         cuts.add(min(max(after - 1, 0), after, key=lambda cut: abs(elapsed[cut] - ideal)))
@@ -145,6 +146,7 @@ def _cut(file: _File, most: float) -> list[Piece]:
 
 def _deal(pieces: Sequence[Piece], total: int) -> list[Piece]:
     """Deal the pieces out, the largest first, each to the shard that has the least so far."""
+    # This is a heap of each shard's cost, its count of pieces, and its number.
     loads = [(0.0, 0, shard) for shard in range(total)]
     ids: list[list[str]] = [[] for _ in range(total)]
     for piece in sorted(pieces, key=lambda piece: (-piece.cost, piece.ids[0])):

@@ -80,8 +80,13 @@ class UsageCuts:
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
         self._requested = self._shared(pytest_adapter.fixtures_asked_for(item))
+        # Shared fixtures may be torn down now. This keeps the test's own work apart from that.
+        if self._fixtures and (nextitem is None or nextitem.parent is not item.parent):
+            self.cut("teardown begins")
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -99,7 +104,8 @@ class UsageCuts:
             self.cut("fixture ends", fixtures=(self._fixtures[fixturedef], *others))
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[object]) -> None:
-        self._fixtures.pop(fixturedef, None)
+        if fixturedef in self._fixtures:
+            self.cut("fixture is gone", fixtures=(self._fixtures.pop(fixturedef),))
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:

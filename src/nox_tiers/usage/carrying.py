@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import chain, product
 
 from nox_tiers.usage.effects import ON_A_MISS
-from nox_tiers.usage.modules import Modules, Name
-from nox_tiers.usage.record import LOADED, Function, Outline, Unit
-from nox_tiers.usage.traces import Trace
+from nox_tiers.usage.modules import Modules, Name, reachable
+from nox_tiers.usage.record import EMPTY, LOADED, Function, Outline, Unit, owner_and_name
+from nox_tiers.usage.traces import Stretch
 
 _ANYWHERE = ""  # This replaces the file of a name that may be an attribute of any object.
+_Graph = Mapping[Unit, set[Unit]]
 
 
 class Carrying:
@@ -35,12 +37,18 @@ class Carrying:
         self._mentions, self._wrapped = cache(self._names_in), cache(self._wrappers)
         self._made_from = cache(self._sources_of)
 
-    def complete(self, trace: Trace) -> set[Unit]:
+    def complete(self, stretch: Stretch) -> set[Unit]:
         """Return all that a stretch depends on.
 
         Call this for each stretch of the worker, in order.
         """
-        fresh, used = trace.units - self._earlier, trace.units | trace.of_children
+        trace, of_children = stretch.own, stretch.of_children()
+        fresh, used = trace.units - self._earlier, trace.units | of_children
+        # A function that starts a process counts as calling all that the children ran.
+        called, callers = dict[Unit, set[Unit]](), dict[Unit, set[Unit]]()
+        for caller, callee in chain(trace.calls, product(trace.starters, of_children)):
+            called.setdefault(caller, set()).add(callee)
+            callers.setdefault(callee, set()).add(caller)
         for unit in fresh:
             self._note_if_it_remembers(unit)
         for unit in trace.compiled:
@@ -48,30 +56,27 @@ class Carrying:
             # Functions that were compiled together may have been inlined, and are then never read
             # again.
             self._led_to[unit] |= trace.compiled
-        for unit in self._fillers(trace):
+        for unit in self._fillers(trace.units, callers):
             self._remember(unit)
-        callees = self._callees_in(trace)
+        callees = self._callees_in(called, trace.loose)
         for unit in trace.units & self._led_to.keys():
-            self._led_to[unit] |= _reachable([unit], callees)
+            self._led_to[unit] |= reachable([unit], callees)
         is_first = not self._earlier
         self._earlier |= fresh
         if is_first:  # The first stretch counts for all tests anyway.
             return used
         # A module is imported only once, and may keep what its `__getattr__` has found.
         once = [unit for unit in fresh if unit[1] in (LOADED, "__getattr__")]
-        self._imported |= self._with_cached(_reachable(once, callees))
+        self._imported |= self._with_cached(reachable(once, callees))
         return self._with_cached(used) | self._imported
 
-    def _callees_in(self, trace: Trace) -> Callable[[Unit], set[Unit]]:
-        """Return a function that gives the units which a unit called in this trace.
+    def _callees_in(self, called: _Graph, loose_units: set[Unit]) -> Callable[[Unit], set[Unit]]:
+        """Return a function that gives the units which a unit may have called.
 
-        Where a function's callers are not all known, any code that mentions it counts as a caller.
+        Some callers of `loose_units` are unknown, so any code that mentions one counts as a caller.
         """
-        called: dict[Unit, set[Unit]] = {}
-        for caller, callee in trace.calls:
-            called.setdefault(caller, set()).add(callee)
         loose: dict[Name, set[Unit]] = {}
-        for unit in trace.loose:
+        for unit in loose_units:
             # Python calls special methods by itself, for any code that uses the class.
             is_special = unit[1].rstrip("'").endswith("__")
             for name in _names_of_owner(unit) if is_special else _names_of(unit):
@@ -94,16 +99,16 @@ class Carrying:
             names = self._mentions(unit) & self._remembering.keys()
             return cached.union(*(self._remembering[name] for name in names))
 
-        return _reachable(units, kept)
+        return reachable(units, kept)
 
     def _note_if_it_remembers(self, unit: Unit) -> None:
         if not (function := self._function(unit)):
             return
-        owner, _, name = unit[1].rstrip("'").rpartition(".")
+        owner, name = owner_and_name(unit[1])
         if function.is_wrapped:
             self._remember(unit, *_names_of(unit))
-        # Such a function is still called each time, so a mention need not count. The exceptions are
-        # methods such as `__missing__`, which Python calls only on a miss.
+        # A function that keeps its own cache is called on a hit too, so the log shows who uses it.
+        # But Python calls `__missing__` and its like only on a miss, so there a mention counts.
         if function.remembers:
             self._remember(unit, *(_names_of_owner(unit) if name in ON_A_MISS else ()))
         if not owner:
@@ -115,37 +120,36 @@ class Carrying:
         for name in names:
             self._remembering.setdefault(name, set()).add(unit)
 
-    def _fillers(self, trace: Trace) -> Iterator[Unit]:
+    def _fillers(self, units: set[Unit], callers: _Graph) -> Iterator[Unit]:
         """Yield the functions that read a top-level name, and called something that fills it."""
-        callers: dict[Unit, set[Unit]] = {}
-        for caller, callee in trace.calls:
-            callers.setdefault(callee, set()).add(caller)
-        for unit in trace.units:
+        for unit in units:
             writer = self._function(unit)
             if not writer or not writer.fills:
                 continue
-            for caller in _reachable([unit], lambda callee: callers.get(callee, set())) - {unit}:
+            for caller in reachable([unit], lambda callee: callers.get(callee, ())) - {unit}:
                 reader = self._function(caller)
                 if reader and any(word.lstrip(".") in writer.fills for word in reader.words):
                     yield caller
 
     def _function(self, unit: Unit) -> Function | None:
-        return (self._outlines.get(unit[0]) or Outline("")).functions.get(unit[1])
+        return self._outlines.get(unit[0], EMPTY).functions.get(unit[1])
 
     def _wrappers(self, path: str) -> dict[str, list[str]]:
         """Return, for each function of a file, the names that `name = cache(function)` gives it."""
         wrappers: dict[str, list[str]] = {}
         for statement in self._outlines[path].statements:
-            if not statement.function and len(statement.binds) == 1 and not statement.is_class:
-                taken = {word[1:] for word in statement.words if word[0] == "&"}
-                if not taken.issuperset(word for word in statement.words if word.isidentifier()):
-                    for name in taken:
-                        wrappers.setdefault(name, []).append(statement.binds[0])
+            if statement.function or statement.is_class or len(statement.binds) != 1:
+                continue
+            taken = {word[1:] for word in statement.words if word[0] == "&"}
+            calls_something = any(word.isidentifier() for word in set(statement.words) - taken)
+            if calls_something:
+                for name in taken:
+                    wrappers.setdefault(name, []).append(statement.binds[0])
         return wrappers
 
     def _names_in(self, unit: Unit) -> frozenset[Name]:
         """Return the names that a function, or a module's top level, mentions."""
-        outline = self._outlines.get(unit[0]) or Outline("")
+        outline = self._outlines.get(unit[0], EMPTY)
         if function := outline.functions.get(unit[1]):
             words = function.words
         elif unit[1] == LOADED:
@@ -163,7 +167,7 @@ class Carrying:
     def _sources_of(self, name: Name) -> set[Name]:
         """Return the names from which the value of a top-level variable was made."""
         path, variable = name
-        outline = self._outlines.get(path) or Outline("")
+        outline = self._outlines.get(path, EMPTY)
         if variable in outline.docs:  # It is a class.
             return set()
         sources: set[Name] = set()
@@ -173,19 +177,9 @@ class Carrying:
         return sources
 
 
-def _reachable(roots: Iterable[Unit], next_of: Callable[[Unit], set[Unit]]) -> set[Unit]:
-    reached = set(roots)
-    pending = list(reached)
-    while pending:
-        fresh = next_of(pending.pop()) - reached
-        reached |= fresh
-        pending += fresh
-    return reached
-
-
 def _names_of(unit: Unit) -> tuple[Name, ...]:
     """Return the names by which code can mention this function."""
-    owner, _, name = unit[1].rstrip("'").rpartition(".")
+    owner, name = owner_and_name(unit[1])
     return ((_ANYWHERE, name),) if owner else ((_ANYWHERE, name), (unit[0], name))
 
 

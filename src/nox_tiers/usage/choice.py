@@ -1,12 +1,21 @@
-"""The values in which selection by usage says which tests run, before any is collected."""
+"""The choice that selection by usage makes for a part, and how it applies to collected tests."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nox_tiers.plan.estimates import Estimates
+from nox_tiers.plan.manifest import Manifest, Test
+from nox_tiers.results.conditions import installed_change
+from nox_tiers.results.result import ByUsage
 from nox_tiers.usage.record import Recording
+
+NO_RECORD = "it has no record"
+UNREACHED = "no change reaches the code or files that were used"
+MOST_REASONS = 5
 
 
 class Doubt(NamedTuple):
@@ -59,3 +68,51 @@ class LeftOutStep(NamedTuple):
     tests: int
     seconds: int  # The tests usually take this long.
     recorded: int  # This is the Unix time of their record.
+
+
+def reasons_to_run(choice: Choice, tests: Sequence[Test], manifest: Manifest) -> dict[str, str]:
+    """Return the reason for each test that must run. The other tests are left out."""
+    doubted = {
+        test: f"{doubt.why}; collection does not show that it still imports"
+        for doubt in choice.doubts
+        if doubt.path not in manifest.modules
+        for test in doubt.loaders()
+    }
+    for recording in choice.recordings:
+        if change := installed_change(recording.installed, manifest.installed):
+            doubted |= dict.fromkeys(recording.tests, f"its record is out of date: {change}")
+    reasons = {}
+    for test in tests:
+        if why := choice.everything or choice.runs.get(test.id):
+            reasons[test.id] = why
+        elif test.id not in choice.left_out:
+            reasons[test.id] = NO_RECORD
+        elif test.id in doubted:
+            reasons[test.id] = doubted[test.id]
+    # A test may fail only after another of its file, and would pass without it.
+    next_failure: dict[str, str] = {}
+    for test in reversed(tests):
+        if test.id in choice.failed:
+            next_failure[test.file] = test.id
+        elif test.file in next_failure:
+            reasons.setdefault(test.id, f"it comes before {next_failure[test.file]}, which failed")
+    # A test that skipped, and is still marked to, does nothing that its group could notice.
+    acting = (test for test in tests if not (test.skipped and test.id in choice.skipped))
+    groups = {test.test_group: test.id for test in acting if test.test_group and test.id in reasons}
+    for test in tests:
+        if test.test_group and test.test_group in groups:
+            reasons.setdefault(test.id, f"it shares a process with {groups[test.test_group]}")
+    return reasons
+
+
+def summed_up(
+    choice: Choice, reasons: Collection[str], left_out: Sequence[Test], estimates: Estimates
+) -> ByUsage:
+    """Return what a result keeps of a choice: the tests left out, and the commonest reasons."""
+    return ByUsage(
+        tuple(test.id for test in left_out),
+        round(sum(estimates.test(test.id) for test in left_out), 3),
+        dict(Counter(reasons).most_common(MOST_REASONS)),
+        choice.made,
+        choice.is_shadow,
+    )

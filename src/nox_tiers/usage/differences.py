@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from nox_tiers.usage.outlining import is_test_file
 from nox_tiers.usage.reach import Reach
 from nox_tiers.usage.record import (
+    EMPTY,
     EXECUTABLE,
     FACTS,
     LINK,
@@ -21,7 +22,7 @@ from nox_tiers.usage.record import (
 )
 from nox_tiers.usage.tree import Tree
 
-# These are compiled. One test may read such a file, while all use what is built from it.
+# Something is built from these files. One test may read such a file, while all use the result.
 _COMPILED = (
     *(".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".hip", ".pyx", ".pxd", ".rs"),
     *(".so", ".ptx", ".cubin", ".cmake", "CMakeLists.txt", "setup.py"),
@@ -35,8 +36,7 @@ class Difference:
     reach: Reach
     # These are all changed files, except those that the recorded run wrote itself.
     changed: list[str] = field(default_factory=list)
-    data: set[str] = field(default_factory=set)  # These changed files have no outline.
-    # This says, for each such file, why no record can tell which tests need it.
+    # For some of them, no record can tell which tests need the file. This says why.
     untraced: dict[str, str] = field(default_factory=dict)
     # No test loaded these Python files, so only a build step could run them.
     unloaded: list[str] = field(default_factory=list)
@@ -56,17 +56,15 @@ def difference_of(usage: Usage, tree: Tree, recorded: str, key: tuple[str, str, 
     outlines = ((path, usage.outlines.get(outline_key(path, then.get(path, "")))) for path in used)
     before = {path: outline for path, outline in outlines if outline}
     reach = Reach(before, {*then, *now}, test_files)
-    difference = Difference(reach)
-    after: dict[str, Outline] = {}
-    for path in sorted(path for path in {*then, *now} if then.get(path) != now.get(path)):
-        if path not in written:
-            difference.changed.append(path)
-        # What sessions/ declares is already part of the key.
-        if path not in used and (
-            path.startswith("sessions/") or (path in written and path not in then)
-        ):
-            continue
+    changed = sorted(path for path in {*then, *now} if then.get(path) != now.get(path))
+    difference = Difference(reach, [path for path in changed if path not in written])
+    after: dict[str, Outline] = {}  # These Python files can be compared by their outlines.
+    others: list[str] = []
+    for path in changed:
         old, new = then.get(path), now.get(path)
+        # What sessions/ declares is already part of the key.
+        if path not in used and (path.startswith("sessions/") or (path in written and not old)):
+            continue
         _reach_readers(reach, path, is_listed=not (old and new and path.endswith(".py")))
         if why := _changed_kind(old, new):
             difference.untraced[path] = why
@@ -74,23 +72,26 @@ def difference_of(usage: Usage, tree: Tree, recorded: str, key: tuple[str, str, 
         if path in before or (is_test and not old):
             outline = tree.outline(path) if new else None
             if is_test and not new:  # A deleted test file is like an empty one.
-                outline = Outline("")
+                outline = EMPTY
             if outline:
-                was = before.get(path, Outline(""))
+                was = before.get(path, EMPTY)
                 if outline.digest != was.digest:
                     after[path] = replace(outline, aliases=was.aliases)
                 continue
-        difference.data.add(path)
-        is_idle = path.endswith(".py") and path not in before and not path.endswith(_COMPILED)
-        if old and new and is_idle and (is_test or _is_beside(path, before)):
+        others.append(path)
+        is_unloaded = path.endswith(".py") and path not in before and not path.endswith(_COMPILED)
+        if old and new and is_unloaded and (is_test or _is_beside(path, before)):
             difference.unloaded.append(path)
             reach.note_test_file(path, f"{path} changed")
         elif path not in written and (why := _untraced(path, old, new, before, opened)):
             difference.untraced[path] = why
-        if path in opened or path in written:  # For any other file, `sources` say who may need it.
+        # Other programs may read such a file too. For any other, `sources` say who may need it.
+        if path in opened or path in written:
             reach.add_unit((FACTS, STARTS_PROGRAMS), f"{path} changed")
-    reach.follow(after, sorted(difference.data.difference(set(difference.unloaded) - opened)))
-    return replace(difference, first=min([*after, *difference.data], default=""))
+    only_code = set(difference.unloaded) - opened
+    reach.follow(after, [path for path in others if path not in only_code])
+    difference.first = min([*after, *others], default="")
+    return difference
 
 
 def _reach_readers(reach: Reach, path: str, *, is_listed: bool) -> None:

@@ -23,17 +23,20 @@ _HARMLESS = (
     *("pathlib.", "pytest.mark.", "pytest.param", "re.", "string.", "threading.Lock"),
     *("types.", "typing.", "typing_extensions.", "unittest.skip"),
 )
+# These built-in functions only make a value.
 _BUILT_IN = set(dir(builtins)) - {"delattr", "eval", "exec", "filter", "input", "map", "next"}
 _BUILT_IN -= {"__import__", "breakpoint", "exit", "open", "print", "quit", "setattr", "type"}
+# Methods with these names are taken to be those of strings, dicts, sets, paths or properties.
 _OF_VALUES = {*dir(str), "copy", "get", "items", "keys", "union", "values", "resolve"}
 _OF_PROPERTIES = {"deleter", "getter", "setter"}
 # These decorators call the function each time.
 _TRANSPARENT = {"abstractmethod", "asynccontextmanager", "classmethod", "contextmanager", "deleter"}
 _TRANSPARENT |= {"fixture", "overload", "override", "property", "setter", "staticmethod", "wraps"}
-_OWNERS = {"self", "cls"}  # The methods of these objects may do anything.
+_OWNERS = {"self", "cls"}  # A call of a method on one of these may do anything.
 # Python calls these methods only when a lookup misses.
 ON_A_MISS = {"__get__", "__getattr__", "__missing__"}
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.While, ast.Match, ast.With)
+# These make a new object, which nothing else can know yet.
 _FRESH = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 _FILLS = {"add", "append", "extend", "insert", "put", "setdefault", "update"}
 
@@ -55,7 +58,7 @@ class Effects:
         self._top_level = {
             node.name: node for node in tree.body if isinstance(node, Def | ast.ClassDef)
         }
-        self._asking: set[str] = set()
+        self._asking: set[str] = set()  # These are being judged, so a call of one is recursion.
         self._defs: dict[str, list[Def]] = {}
         for node in nodes_in(tree):
             if isinstance(node, Def):
@@ -86,7 +89,7 @@ class Effects:
 
     def _only_makes_a_value(self, callee: ast.expr) -> bool:
         chain = chain_of(callee)
-        if chain[:1] and chain[0] in self._top_level and len(chain) == 1:
+        if len(chain) == 1 and chain[0] in self._top_level:
             return chain[0] not in self._asking and self._is_harmless(chain[0])
         if names := self._imports.resolve(chain):
             return all(name.startswith(_HARMLESS) for name in names)
@@ -101,17 +104,11 @@ class Effects:
         try:
             if isinstance(node, Def):
                 return self._keeps_to_itself(node, set())
-            special_methods = [
-                member
-                for member in node.body
-                if isinstance(member, Def) and member.name[:2] == "__"
-            ]
-            is_plain = not (
-                node.bases or node.keywords or self.are_possible((), node.decorator_list)
-            )
-            return is_plain and all(
-                self._keeps_to_itself(method, {"self"}) for method in special_methods
-            )
+            if node.bases or node.keywords or self.are_possible((), node.decorator_list):
+                return False
+            methods = (member for member in node.body if isinstance(member, Def))
+            special = (method for method in methods if method.name.startswith("__"))
+            return all(self._keeps_to_itself(method, {"self"}) for method in special)
         finally:
             self._asking.discard(name)
 
@@ -133,9 +130,8 @@ class Effects:
             if _is_store_into(node) and getattr(node.value, "id", "") not in private:
                 return False
             if isinstance(node, ast.Call):
-                is_private = (
-                    len(chain := chain_of(node.func)) == 2 and chain[0] in private - _OWNERS
-                )
+                chain = chain_of(node.func)
+                is_private = len(chain) == 2 and chain[0] in private - _OWNERS
                 if not is_private and not self._only_makes_a_value(node.func):
                     return False
         return not self.are_possible((), function.decorator_list)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from nox_tiers.usage.modules import Modules
-from nox_tiers.usage.record import Outline, Statement
+from nox_tiers.usage.record import EMPTY, Outline, Statement
 
 
 class ImportChanges:
@@ -36,17 +36,16 @@ class ImportChanges:
 
     def effect_of(self, path: str) -> str:
         """Return why every test that loads the file may notice its new imports, or else ""."""
-        old_steps = _acting_statements(self._before.get(path, Outline("")))
+        old_steps = _acting_statements(self._before.get(path, EMPTY))
         new_steps = _acting_statements(self._after[path])
         if old_steps == new_steps:
             return ""
-        old = self._old.closure([path]) if path in self._before else set()
-        new = self._new.closure([path])
-        earlier = self._old.imports_of(path) if path in self._before else ()
-        packages = set(self._new.packages_of(path))
-        for name, _ in sorted({*self._new.imports_of(path)}.difference(earlier, packages)):
-            if self._new.leads_back(name, path):  # A circle of imports may work in only one order.
-                return f"{path} and {name} now import each other"
+        packages = [(init, "") for init in self._new.packages_of(path)]
+        added = set(self._new.imports_of(path)).difference(self._old.imports_of(path), packages)
+        for name, _ in sorted(added):
+            if self._new.may_lead_back(name, path):  # A circle may work in only one order.
+                return f"{path} now imports {name}, which may import it in turn"
+        old, new = self._old.closure(path), self._new.closure(path)
         for name, _ in sorted(new - old):
             is_new = name != path and (name, "") not in old and name not in self._imported_libraries
             if is_new and self._acts(name):
@@ -73,12 +72,12 @@ class ImportChanges:
 
     def dropped_by(self, path: str) -> list[str]:
         """Return the modules that the file no longer loads, which their packages may now lack."""
-        before = self._before.get(path, Outline("")).statements
+        before = self._before.get(path, EMPTY).statements
         after = self._after[path].statements
         imported = {statement.imports for statement in after if statement.is_run_import}
         if all(statement.imports in imported for statement in before if statement.is_run_import):
             return []
-        gone = self._old.closure([path]) - self._new.closure([path])
+        gone = self._old.closure(path) - self._new.closure(path)
         return sorted(name for name, _ in gone if name in self._before)
 
     def _acts(self, name: str) -> bool:

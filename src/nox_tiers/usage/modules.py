@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import filterfalse
+from typing import TypeVar
 
 from nox_tiers.usage.imports import inits_above, module_names_of, with_packages
-from nox_tiers.usage.record import Outline
+from nox_tiers.usage.record import EMPTY, Outline
+
+Node = TypeVar("Node")
 
 # This is a file and a name at its top level. The name "" is the module itself.
 Name = tuple[str, str]
 _MOST_ALIASES = 8  # A name is followed through at most this many imports in a row.
+
+
+def reachable(roots: Iterable[Node], next_of: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """Return the roots, and all to which `next_of` leads from them in any number of steps."""
+    reached = set(roots)
+    pending = list(reached)
+    while pending:
+        fresh = set(next_of(pending.pop())) - reached
+        reached |= fresh
+        pending += fresh
+    return reached
 
 
 class Modules:
@@ -65,7 +79,7 @@ class Modules:
     def _aliases_in(self, path: str) -> dict[str, set[str]]:
         """Return, for each name that the file imports, the dotted names that it may stand for."""
         aliases: dict[str, set[str]] = {}
-        for statement in self._outlines.get(path, Outline("")).statements:
+        for statement in self._outlines.get(path, EMPTY).statements:
             # This leaves out `import a.b`, which binds only `a`.
             if statement.imports and f"@{statement.imports}" in statement.words:
                 aliases.setdefault(statement.binds[0], set()).add(statement.imports)
@@ -84,40 +98,39 @@ class Modules:
     def imports_of(self, path: str) -> list[tuple[str, str]]:
         """Return the files and libraries that a file imports, in order, each with its guard."""
         imports = []
-        for statement in self._outlines[path].statements:
+        for statement in self._outlines.get(path, EMPTY).statements:
             if statement.is_run_import:
                 names = self.loaded_by(statement.imports)
                 imports += [(name, statement.guard) for name in names if name != path]
         return list(dict.fromkeys(imports))
 
-    def closure(self, paths: Iterable[str]) -> set[tuple[str, str]]:
-        """Return all that loading these files loads, each with its guard.
+    def closure(self, path: str) -> set[tuple[str, str]]:
+        """Return all that loading a file loads, each with its guard.
 
         An import with a guard may not happen, so it is listed but not followed any further.
         """
-        pending = [(path, "") for path in paths]
-        loaded = set(pending)
-        while pending:
-            path, guard = pending.pop()
-            if path in self._outlines and not guard:
-                fresh = {*self.imports_of(path), *self.packages_of(path)} - loaded
-                loaded |= fresh
-                pending += fresh
-        return loaded
 
-    def leads_back(self, start: str, path: str) -> bool:
-        """Return whether `start` imports `path`, other than through the packages above `path`."""
-        pending, reached = [start], {start, *(package for package, _ in self.packages_of(path))}
-        while pending:
-            imported = self.imports_of(file) if (file := pending.pop()) in self._outlines else ()
-            fresh = {name for name, _ in imported} - reached
-            reached |= fresh
-            pending += fresh
-        return path in reached
+        def loads(entry: tuple[str, str]) -> list[tuple[str, str]]:
+            file, guard = entry
+            if guard or file not in self._outlines:
+                return []
+            return [*self.imports_of(file), *((init, "") for init in self.packages_of(file))]
 
-    def packages_of(self, path: str) -> list[tuple[str, str]]:
-        """Return the __init__.py files that Python loads before this file, each with no guard."""
-        return [(init, "") for init in inits_above(path) if init in self._outlines]
+        return reachable([(path, "")], loads)
+
+    def may_lead_back(self, start: str, path: str) -> bool:
+        """Return whether `start` may import `path`, other than through the packages above `path`.
+
+        Anything may import a package's own __init__.py.
+        """
+        packages = set(self.packages_of(path))
+        return path in packages or path in reachable(
+            [start], lambda file: {name for name, _ in self.imports_of(file)} - packages
+        )
+
+    def packages_of(self, path: str) -> list[str]:
+        """Return the __init__.py files of the packages that contain this file."""
+        return [init for init in inits_above(path) if init in self._outlines]
 
 
 def _comes_with_python(module: str) -> bool:

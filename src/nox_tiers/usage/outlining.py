@@ -7,7 +7,6 @@ import hashlib
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from nox_tiers.usage.effects import Def, Effects, decorator_names, is_wrapped
@@ -16,7 +15,7 @@ from nox_tiers.usage.record import FOR_TYPES, Function, Outline, Reach, Statemen
 from nox_tiers.usage.words import Imports, chain_of
 
 # Raise this whenever outlines come out differently, so that the next recording makes them all anew.
-RULES = 1
+RULES = 2
 
 # pytest, or Python itself, looks these names up, so they matter although no code mentions them.
 _FOUND_BY_PYTEST = re.compile(r"pytest.*|collect_ignore.*|(set_?up|tear_?down).*|__test__", re.I)
@@ -84,19 +83,24 @@ class _Outliner:
         text: Sequence[object],
         binds: Iterable[str],
         words: Iterable[str],
-        **traits: object,
+        reach: Reach,
+        *,
+        may_raise: bool = True,
+        function: str = "",
+        imports: str = "",
     ) -> None:
         """Add a statement. One that is inside a class counts as a part of that class."""
         names = place.classes[:1] or tuple(binds)
+        if reach == "name" and not place.classes:
+            reach = _reach_of(names)
+        # Importing a script does not show that its `__main__` block works.
+        if "__name__" in place.words and may_raise:
+            reach = "all"
         digest = digest_of(place.guard, place.classes, *text)
         mentioned = tuple(sorted({*words, *place.words}))
-        statement = Statement(digest, names, mentioned, guard=place.guard, **traits)  # type: ignore[arg-type]
-        if statement.reach == "name" and not place.classes:
-            statement = replace(statement, reach=_reach_of(names))
-        # Importing a script does not show that its `__main__` block works.
-        if "__name__" in place.words and statement.may_raise:
-            statement = replace(statement, reach="all")
-        self._statements.append(statement)
+        self._statements.append(
+            Statement(digest, names, mentioned, reach, may_raise, function, imports, place.guard)
+        )
 
     def _block(self, body: Iterable[ast.stmt], place: _Place) -> None:
         for node in body:
@@ -106,9 +110,9 @@ class _Outliner:
                 self._class(node, place)
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 for name, target, imported in names_imported(self._path, node):
-                    reach = "all" if imported.startswith("__future__.") else "name"
-                    traits = {"imports": imported, "reach": reach, "may_raise": True}
-                    self._add(place, [name, imported], [name], [f"@{target}"], **traits)
+                    reach: Reach = "all" if imported.startswith("__future__.") else "name"
+                    text = [name, imported]
+                    self._add(place, text, [name], [f"@{target}"], reach, imports=imported)
             elif _blocks_of(node):
                 self._compound(node, place)
             elif not isinstance(node, ast.Pass) and not _is_literal_line(node):
@@ -118,11 +122,11 @@ class _Outliner:
         binds = _bound_by(node)
         # `+=` may change a list that other names share, and a bare call is there for its effect.
         acts = isinstance(node, ast.AugAssign | ast.Raise | ast.Expr) and binds != ["__all__"]
-        reach = "all" if acts or self._effects.are_possible([node]) else "name"
+        reach: Reach = "all" if acts or self._effects.are_possible([node]) else "name"
         words = set() if binds == ["__all__"] else self._imports.words([node])
         is_plain = isinstance(node, ast.Assign) and _is_literal(node.value)
         is_plain = is_plain and len(binds) == 1 and not place.classes
-        self._add(place, [node], binds, words - {*binds}, reach=reach, may_raise=not is_plain)
+        self._add(place, [node], binds, words - {*binds}, reach, may_raise=not is_plain)
 
     def _compound(self, node: ast.stmt, place: _Place) -> None:
         heads = [head for head in _heads_of(node) if head]
@@ -132,7 +136,7 @@ class _Outliner:
         # The condition of an `if` is taken to have no side effects.
         acts = not isinstance(node, ast.If | ast.Try) and self._effects.are_possible(heads)
         binds = [name for head in heads for name in _bound_by(head)]
-        self._add(place, text, binds, words, reach="all" if acts else "name", may_raise=True)
+        self._add(place, text, binds, words, "all" if acts else "name")
         for index, block in enumerate(_blocks_of(node)):
             is_for_types = not index and chain_of(getattr(node, "test", node))[-1:] == [FOR_TYPES]
             guard = FOR_TYPES if is_for_types else digest_of(place.guard, text, index)
@@ -144,10 +148,8 @@ class _Outliner:
         Its decorators then count as marks.
         """
         names = [node.name, *(member.name for member in node.body if isinstance(member, Def))]
-        is_fixture = ["fixture"] in (chain[-1:] for chain in decorator_names(node))
-        return (
-            self._is_test_file and not is_fixture and any(name.startswith("test") for name in names)
-        )
+        is_named_so = any(name.startswith("test") for name in names)
+        return self._is_test_file and is_named_so and not _is_fixture(node)
 
     def _class(self, node: ast.ClassDef, place: _Place) -> None:
         inside = place._replace(classes=(*place.classes, node.name))
@@ -165,8 +167,7 @@ class _Outliner:
         # what its decorators do.
         words = self._imports.words([*heads, *node.decorator_list]) | {inside.classes[0]}
         text = [*heads, "@", *node.decorator_list]
-        reach = "all" if acts else "name"
-        self._add(inside, text, (), words, reach=reach, may_raise=True)
+        self._add(inside, text, (), words, "all" if acts else "name")
         self._block(body, inside)
 
     def _function(self, node: Def, place: _Place) -> None:
@@ -189,7 +190,7 @@ class _Outliner:
             fills=self._effects.fills(node),
         )
         reach: Reach = "name"
-        if ["fixture"] in (chain[-1:] for chain in decorator_names(node)):
+        if _is_fixture(node):
             reach = "name" if place.classes else "file"
         elif not is_test and self._effects.are_possible((), node.decorator_list):
             reach = "all"
@@ -204,7 +205,14 @@ class _Outliner:
         if is_test and place.classes:
             place = place._replace(classes=())
         words = self._imports.words(node.decorator_list)
-        self._add(place, text, [qualified], words, reach=reach, may_raise=may_raise, function=name)
+        self._add(place, text, [qualified], words, reach, may_raise=may_raise, function=name)
+        # Defaults are worked out on import, so a change to what they mention may break that.
+        if computed := [default for default in defaults if not _is_literal(default)]:
+            self._add(place, [qualified], [qualified], self._imports.words(computed), reach)
+
+
+def _is_fixture(node: Def | ast.ClassDef) -> bool:
+    return any(chain[-1:] == ["fixture"] for chain in decorator_names(node))
 
 
 def _reach_of(names: Sequence[str]) -> Reach:

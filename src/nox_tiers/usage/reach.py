@@ -13,6 +13,7 @@ from nox_tiers.usage.outlining import is_test_file
 from nox_tiers.usage.record import (
     ANY_NAME,
     ANY_OWN_NAME,
+    EMPTY,
     FACTS,
     LOADED,
     SEES_ANY_NAME,
@@ -20,6 +21,7 @@ from nox_tiers.usage.record import (
     Outline,
     Statement,
     Unit,
+    owner_and_name,
 )
 
 # This is the file in which a word has its meaning, or "" for all files, and then the word.
@@ -55,7 +57,7 @@ class Reach:
         """
         imports = ImportChanges(self._before, after, self._paths)
         for path, new in after.items():
-            old = self._before.get(path, Outline(""))
+            old = self._before.get(path, EMPTY)
             self._compare_functions(path, old, new)
             self._compare_statements(path, old, new)
             self._compare_docs(path, old, new)
@@ -85,9 +87,9 @@ class Reach:
             if now and was.signature != now.signature:
                 self.add_unit((path, name + SIGNATURE), why)
                 # A call with the wrong arguments never enters the function.
-                owner, _, method = name.rstrip("'").rpartition(".")
-                if not owner or method.startswith("__"):
-                    self._reach_name(path, name.rstrip("'").partition(".")[0], why)
+                owner, method = owner_and_name(name)
+                if not owner or method.startswith("__"):  # Python calls these for the class.
+                    self._reach_name(path, function.partition(".")[0], why)
                 else:
                     self._reach_word("", f".{method}", why)
                 self.may_not_import.setdefault(path, why)
@@ -126,11 +128,8 @@ class Reach:
         for name, doc in _docs_of(old).items():
             if new_docs.get(name, doc) == doc:
                 continue
-            why, short_name = f"a docstring in {path} changed", name.rstrip("'").rpartition(".")[2]
-            references = {
-                *self._references_to((path, short_name)),
-                *self._references_to((path, "")),
-            }
+            why, short_name = f"a docstring in {path} changed", owner_and_name(name)[1]
+            references = self._references_to((path, short_name)) + self._references_to((path, ""))
             for word in (*_READ_DOCS, *(f"&@{reference}" for reference in references)):
                 self._reach_word("", word, why)
             self._reach_word(path, f"&{short_name}" if name else "__doc__", why)
@@ -178,7 +177,7 @@ class Reach:
         A library may keep a subclass in an attribute of its base, as in `Base.metadata`.
         """
         for home, base in set(self._modules.named_by(path, header.words)):
-            statements = self._before.get(home, Outline("")).statements
+            statements = self._before.get(home, EMPTY).statements
             binding = (statement for statement in statements if base in statement.binds)
             made_by = [statement for statement in binding if not statement.imports]
             if not made_by or header in made_by or (home, f"{base}.") in self._words:
@@ -232,13 +231,13 @@ class Reach:
         for importer in self._star_importers.get(path, ()):
             self._reach_name(importer, name, why)
             if name == "__all__":  # Any of the file's names may now be imported, or not.
-                for statement in self._before.get(path, Outline("")).statements:
+                for statement in self._before.get(path, EMPTY).statements:
                     for bound in statement.binds:
                         self._reach_name(importer, bound, why)
-        if (path, ANY_OWN_NAME) not in self._words:
+        if (path, ANY_OWN_NAME) not in self._words:  # Code may also look the name up as it runs.
             self._reach_word(path, ANY_OWN_NAME, why)
             # Code that is handed a package can get at its modules.
-            for module in (path, *(package for package, _ in self._modules.packages_of(path))):
+            for module in (path, *self._modules.packages_of(path)):
                 for reference in self._references_to((module, "")):
                     self._reach_word("", f"&@{reference}", why)
             if not is_test_file(path):
@@ -247,7 +246,7 @@ class Reach:
 
     def _references_to(self, name: Name) -> list[str]:
         """Return the dotted references, anywhere in the tree, that stand for this name."""
-        modules = (dotted(name[0]), *self._before.get(name[0], Outline("")).aliases)
+        modules = (dotted(name[0]), *self._before.get(name[0], EMPTY).aliases)
         parts = {name[1] or module.rpartition(".")[2] for module in modules}
         return [
             reference for part in sorted(parts) for reference in self._by_name(part).get(name, ())
@@ -282,7 +281,7 @@ class Reach:
                 mentioned += [(path, word) for word in in_file.intersection((*words, class_name))]
                 if mentioned:
                     self.add_unit((path, name), self._words[min(mentioned)])
-                    # Its defaults are evaluated on import.
+                    # Its signature is evaluated on import, and may need a name that is gone.
                     for why in sorted(self._removals.intersection(map(self._words.get, mentioned))):
                         self.may_not_import.setdefault(path, why)
 
@@ -317,9 +316,8 @@ class Reach:
             for statement in outline.statements:
                 for word in statement.words:
                     is_global = word == ANY_NAME or word.lstrip("&")[0] in "@."
-                    statements.setdefault(("" if is_global else path, word), []).append(
-                        (path, statement)
-                    )
+                    scope = "" if is_global else path
+                    statements.setdefault((scope, word), []).append((path, statement))
         return statements
 
     @cached_property

@@ -30,8 +30,8 @@ ANY_NAME, ANY_OWN_NAME = "*", "*own"
 LOADED, OPENED = "<loaded>", "<opened>"
 LISTED = "<listed>"  # This is for a folder. A folder is OPENED if a program may read all of it.
 SIGNATURE = "()"  # This follows a function's name if only its signature was inspected.
-# A unit with this before its name has those of the unit's tests that may never have used it
-# themselves. It changes only the reason that is given for running them.
+# The unit `~f` lists the tests for which `f` counts although they may never have called it, as
+# when a shared fixture did. This changes only the reason that is given for running them.
 INDIRECT = "~"
 # Units with this path are facts about a test, such as that it failed, and belong to no file.
 FACTS = ""
@@ -93,6 +93,7 @@ class Outline:
 
     digest: str
     statements: tuple[Statement, ...] = ()
+    # The keys are like `Class.method`. Each further function of one name gets a `'` more.
     functions: dict[str, Function] = field(default_factory=dict)
     # These are digests of its classes' docstrings, and under "" of its own.
     docs: dict[str, str] = field(default_factory=dict)
@@ -103,6 +104,9 @@ class Outline:
 
     def pieces(self) -> tuple[Statement | Function, ...]:
         return *self.statements, *self.functions.values()
+
+
+EMPTY = Outline("")  # This stands for a file that is new, deleted, or was never loaded.
 
 
 @dataclass
@@ -129,8 +133,7 @@ class Recording:
     # These units were used to decide which tests there are.
     collection: list[Unit] = field(default_factory=list)
     installed: Installed | None = None  # The tests ran with this Python and these packages.
-    # This lists all the tests of each file that was collected. It is emptied once records are
-    # merged.
+    # This has all the tests of each collected file, so that merging can drop those that are gone.
     found: dict[str, list[str]] = field(default_factory=dict)
 
     @property
@@ -152,6 +155,12 @@ class Usage:
     outlines: dict[str, Outline] = field(default_factory=dict)  # The keys come from `outline_key`.
 
 
+def owner_and_name(function: str) -> tuple[str, str]:
+    """Split a key of `Outline.functions` into the function's classes, or "", and its own name."""
+    owner, _, name = function.rstrip("'").rpartition(".")
+    return owner, name
+
+
 def indirect(unit: Unit) -> Unit:
     return unit[0], INDIRECT + unit[1]
 
@@ -160,7 +169,15 @@ def outline_key(path: str, digest: str) -> str:
     return f"{path}@{digest}"
 
 
-CutKind = Literal["test begins", "test ends", "fixture begins", "fixture ends", "session ends"]
+CutKind = Literal[
+    "test begins",
+    "fixture begins",  # The set-up of a shared fixture begins.
+    "fixture ends",  # That set-up ends.
+    "teardown begins",
+    "fixture is gone",  # A shared fixture has been torn down.
+    "test ends",
+    "session ends",
+]
 
 
 @dataclass(frozen=True)
@@ -169,7 +186,8 @@ class Cut:
 
     kind: CutKind
     alive: tuple[int, ...]  # These are the pids of the worker's live descendants.
-    # These are the shared fixtures that were used. After a set-up, that fixture is the first.
+    # These are the numbers of the shared fixtures that were used. If the cut is about one
+    # fixture, that is the first.
     fixtures: tuple[int, ...] = ()
     test: str = ""
     marks: str = ""

@@ -14,12 +14,12 @@ from filelock import FileLock
 
 from nox_tiers.cli.running.runner import Execution
 from nox_tiers.errors import UserError
-from nox_tiers.plan.job import Job
 from nox_tiers.plan.resolving import split_filters
 from nox_tiers.plan.run_plan import Plan
 from nox_tiers.project.paths import file_of, slug
+from nox_tiers.project.specs import Project
 from nox_tiers.results.outcomes import FAILED_ONCE, FAILING
-from nox_tiers.results.result import Note, RunInfo
+from nox_tiers.results.result import Note, Row, RunInfo
 from nox_tiers.run.part import PartRun
 from nox_tiers.secrets.hiding import Secrets
 from nox_tiers.usage.record import (
@@ -37,7 +37,7 @@ from nox_tiers.usage.record import (
     Usage,
     outline_key,
 )
-from nox_tiers.usage.recording import Table, add_worker, all_units, with_marks
+from nox_tiers.usage.recording import Table, add_worker, with_indirect
 from nox_tiers.usage.selecting import LOCAL_USAGE
 from nox_tiers.usage.settings import SelectionDigests, key_of
 from nox_tiers.usage.stored import merge, read_usage, write_usage
@@ -57,7 +57,7 @@ class RecordMaker:
         self._tree, self._folder = Tree(plan.project, plan.request.checkout), folder
         (folder / PACKAGES).write_bytes(os.fsencode("/".join(self._tree.packages)))
         self.plan = replace(plan, usage_logs=folder)
-        self._selectors = SelectionDigests(plan.project, plan.request)
+        self._digests = SelectionDigests(plan.project, plan.request)
 
     def finish(self, execution: Execution, info: RunInfo, out: Path) -> Usage | None:
         """Write the record and return it. If that fails, the run only gets a note."""
@@ -81,8 +81,10 @@ class RecordMaker:
             for run in execution.parts
             if run.collection.run.usage_logs and run.collection.manifest and not run.part.command
         ]
-        recordings = [self._of_part(run, logs, info, execution.report.secrets) for run in parts]
-        recordings = [replace(recording, written=written) for recording in recordings]
+        secrets = execution.report.secrets
+        recordings = [
+            replace(self._of_part(run, logs, info, secrets), written=written) for run in parts
+        ]
         for path in tree.outlines:
             if path in tree.files and now.get(path) != tree.files[path]:
                 raise UserError(f"{path} changed during the run")
@@ -91,7 +93,7 @@ class RecordMaker:
             for path, outline in tree.outlines.items()
             if outline
         }
-        outlines = _without_secrets(outlines, execution.report.secrets)
+        outlines = _without_secrets(outlines, secrets)
         return Usage(recordings=recordings, trees={tree.digest: tree.files}, outlines=outlines)
 
     def _of_part(self, run: PartRun, logs: Logs, info: RunInfo, secrets: Secrets) -> Recording:
@@ -105,20 +107,15 @@ class RecordMaker:
         table = Table(ran)
         for log in self._folder.glob(f"{name}.worker.*.log"):
             add_worker(table, logs.read(log), self._tree)
-        collection = all_units(logs, self._shared_logs(job, name))
+        # The logs of templates, of `setup` and of the controller count for all tests.
+        shared = (COMMON_LOG, f"{slug(*job.key)}.setup.log", f"{name}.controller.*.log")
+        collection = logs.all_units(log for pattern in shared for log in self._folder.glob(pattern))
         table.add_to_all(ran, collection)
-        if job.suite.setup:
-            table.add_to_all(ran, with_marks([(FACTS, STARTS_PROGRAMS)]))
-        failed = {test for test, row in ran.items() if row.outcome in FAILED_ONCE}
-        built = {model.id for model in project.models.values() if model.build}
-        with_built = (test for test, row in ran.items() if built & {*row.models, *job.suite.models})
-        table.add_to_all(with_built, [(FACTS, UNSEEN + "it uses a model that a recipe builds")])
-        # A fault, such as a crash at a session's end, may be any test's.
-        table.add_to_all(ran if run.scoreboard.has_fault else failed, [(FACTS, FAILED)])
-        skipped = [test for test, row in ran.items() if row.outcome == "skipped"]
-        table.add_to_all(skipped, [(FACTS, SKIPPED)])
+        _add_facts(table, ran, run, project)
+        # A test that did not reach its end has no record, unless it is known to have failed.
         tests = [
-            row.id if test in table.marks or test in failed else "" for test, row in ran.items()
+            row.id if test in table.marks or row.outcome in FAILED_ONCE else ""
+            for test, row in ran.items()
         ]
         tests_by_file: dict[str, list[str]] = {file: [] for file in manifest.imported}
         for test in (*(test.id for test in manifest.tests), *manifest.deselected):
@@ -134,7 +131,7 @@ class RecordMaker:
             list(map(secrets.hide_in_id, tests)),
             [table.marks.get(test) for test in ran],
             *table.packed(),
-            whole="" if is_narrowed else self._selectors(job, run.part, job.tier.name),
+            whole="" if is_narrowed else self._digests.of(job, run.part, job.tier.name),
             missing=sorted(map(secrets.hide_in_id, missing)),
             test_files=sorted(manifest.imported),
             collection=sorted(collection),
@@ -142,10 +139,21 @@ class RecordMaker:
             found=tests_by_file,
         )
 
-    def _shared_logs(self, job: Job, part: str) -> Iterator[Path]:
-        """Yield the logs that count for all tests: of templates, `setup` and the controller."""
-        for pattern in (COMMON_LOG, f"{slug(*job.key)}.setup.log", f"{part}.controller.*.log"):
-            yield from self._folder.glob(pattern)
+
+def _add_facts(table: Table, ran: Mapping[str, Row], run: PartRun, project: Project) -> None:
+    """Add what the tests' rows and the job's declaration say, and no log does."""
+    suite = run.job.suite
+    if suite.setup:
+        table.add_to_all(ran, with_indirect([(FACTS, STARTS_PROGRAMS)]))
+    built = {model.id for model in project.models.values() if model.build}
+    for test, row in ran.items():
+        if not built.isdisjoint([*row.models, *suite.models]):
+            table.add(test, [(FACTS, UNSEEN + "it uses a model that a recipe builds")])
+        # A fault, such as a crash at a session's end, may be any test's.
+        if row.outcome in FAILED_ONCE or run.scoreboard.has_fault:
+            table.add(test, [(FACTS, FAILED)])
+        if row.outcome == "skipped":
+            table.add(test, [(FACTS, SKIPPED)])
 
 
 @contextmanager

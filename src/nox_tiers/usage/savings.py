@@ -10,9 +10,9 @@ from nox_tiers.results.history.trend_format import ShadowSavings
 from nox_tiers.results.outcomes import FAILING
 from nox_tiers.results.result import PartKey, Result, Row, Run, Savings
 from nox_tiers.units import count_of, show_duration
-from nox_tiers.usage.choice import LeftOutStep
+from nox_tiers.usage.choice import MOST_REASONS, LeftOutStep
 
-_MOST_REASONS, _MOST_MISSED = 5, 50
+_MOST_MISSED = 50
 _DAY = 86400
 
 
@@ -82,7 +82,7 @@ def _lines(savings: Savings) -> Iterator[str]:
         shown = count_of(int(age // _DAY), "day") if age > 2 * _DAY else show_duration(age)
         yield f"the record is {shown} old"
     verb = "would run" if savings.is_shadow else "selected"
-    for why, count in list(savings.reasons.items())[:_MOST_REASONS]:
+    for why, count in list(savings.reasons.items())[:MOST_REASONS]:
         yield f"{count:,} {verb}: {why}"
     if savings.is_shadow:
         yield f"it would have missed {_failures(len(savings.missed))}"

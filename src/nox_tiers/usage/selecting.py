@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from operator import attrgetter
 
 from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.plan.changes.decisions import Changes
-from nox_tiers.plan.changes.ownership import JobOwnership, Ownership
+from nox_tiers.plan.changes.ownership import Ownership
 from nox_tiers.plan.job import Job, Part, Request
+from nox_tiers.plan.narrowing import may_be_true
+from nox_tiers.plan.resolving import tier_marks, with_included
 from nox_tiers.project.specs import STATE_FOLDER, Project, Select, TierSpec
 from nox_tiers.results.history.access import store_of
 from nox_tiers.results.history.last_failed import LastFailed, read_failed
 from nox_tiers.results.result import PartKey
 from nox_tiers.terminal_text import warn
 from nox_tiers.usage.choice import Choice, StepChoice
-from nox_tiers.usage.choosing import Chooser
-from nox_tiers.usage.leaving_out import before_collecting, recorded_in_tier
+from nox_tiers.usage.choosing import choose_from
+from nox_tiers.usage.differences import Difference, difference_of
 from nox_tiers.usage.record import USAGE_FILE, Usage
 from nox_tiers.usage.settings import SelectionDigests, key_of
 from nox_tiers.usage.stored import merge, read_usage
@@ -53,9 +55,11 @@ class Selector:
         """`stored` names the record in the history store. `changes` are those since the base."""
         self._changes = changes or Changes()
         has_machines = attrgetter("is_in_ci") if request.step else None
-        self._claims = Ownership(project, request.checkout, has_machines)
+        self._ownership = Ownership(project, request.checkout, has_machines)
         self._project, self._request, self._stored = project, request, stored
-        self._selectors, self._problem = SelectionDigests(project, request), ""
+        self._digest = cache(SelectionDigests(project, request).of)
+        self._difference = cache(lambda tree, key: difference_of(self.usage, self.tree, tree, key))
+        self._problem = ""  # If `usage` could not read a record, this says so.
 
     @cached_property
     def tree(self) -> Tree:
@@ -79,10 +83,6 @@ class Selector:
         return records[0] if len(records) == 1 else merge(records)
 
     @cached_property
-    def _chooser(self) -> Chooser:
-        return Chooser(self.usage, self.tree)
-
-    @cached_property
     def _failed(self) -> LastFailed:
         """The last failures in this checkout. Shards and steps use none, since they must agree."""
         if self._request.shard.total > 1 or self._request.step:
@@ -93,25 +93,46 @@ class Selector:
             return LastFailed()
 
     def choice(self, job: Job, part: Part) -> Choice:
-        project = self._project
         if why := self._changes.whole.get(job.key):
             return Choice(everything=why)
         if part.is_distributed:
             return Choice(everything="usage is not recorded on ranks or on several nodes")
-        if not self.usage.recordings:
-            remedy = "no usage is recorded yet; see --record-usage"
-            return Choice(everything=self._problem or remedy)
-        builds = job.suite.setup or job.suite.after or any(other.command for other in job.parts)
+        key = key_of(self._project, self._request, job, part)
+        recordings = [recording for recording in self.usage.recordings if recording.key == key]
+        if not recordings:
+            return Choice(everything=self._why_unrecorded(key))
+        choice = Choice(recordings, made=min(recording.made for recording in recordings))
         try:
-            choice = self._chooser.choose(
-                key_of(project, self._request, job, part),
-                JobOwnership(self._claims, job),
-                builds=bool(builds),
-            )
+            for recording in recordings:
+                difference = self._difference(recording.tree, key)
+                if why := self._why_all_run(job, difference):
+                    choice.runs |= dict.fromkeys(filter(None, recording.tests), why)
+                    choice.collects = choice.collects or why
+                else:
+                    choose_from(recording, difference, choice)
         except ValueError as error:
             return Choice(everything=f"the record is damaged ({error}); see --record-usage")
         choice.add_last_failures(self._failed.of(job.key))
         return choice
+
+    def _why_unrecorded(self, key: tuple[str, str, str]) -> str:
+        if not self.usage.recordings:
+            return self._problem or "no usage is recorded yet; see --record-usage"
+        if any(recording.key[:2] == key[:2] for recording in self.usage.recordings):
+            return "no usage is recorded for it with this tier's env, args, models and environment"
+        return "no usage is recorded for it"
+
+    def _why_all_run(self, job: Job, difference: Difference) -> str:
+        """Return why the record cannot say which of the job's tests need a changed file, or ""."""
+        if why := self._ownership.why_not_by_usage(job, difference.changed):
+            return why
+        untraced = dict(difference.untraced)
+        # An earlier step may generate code, and so run files that no test loads.
+        if job.suite.setup or job.suite.after or any(part.command for part in job.parts):
+            untraced |= dict.fromkeys(difference.unloaded, "changed, and a build step may run it")
+        if file := self._ownership.first_affecting(job, list(untraced)):
+            return f"{file} {untraced[file]}"
+        return ""
 
     def choices(self, jobs: Sequence[Job]) -> dict[PartKey, Choice]:
         """Return a choice for each pytest part that selects by usage, or is a shadow."""
@@ -137,10 +158,46 @@ class Selector:
                 if part.command:
                     reasons.append(f"{job.label(part)} is a command, which has no record")
                     continue
-                choice, whole = self.choice(job, part), cache(partial(self._selectors, job, part))
-                tests = recorded_in_tier(self._project, job, choice)
-                reasons.append(before_collecting(self._project, job, choice, tests, whole))
+                choice = self.choice(job, part)
+                tests = _recorded_in_tier(choice, tier_marks(self._project, job.tier.name))
+                reasons.append(self._why_needs_machine(job, part, choice, tests))
                 left_out |= choice.left_out.intersection(tests)
                 if choice.made:
                     made.append(choice.made)
         return StepChoice(next(filter(None, reasons), ""), left_out, min(made, default=0.0))
+
+    def _why_needs_machine(self, job: Job, part: Part, choice: Choice, tests: Sequence[str]) -> str:
+        """Return why a pipeline, which imports no test, must give the part a machine, or ""."""
+        if choice.everything:
+            return choice.everything
+        for test in tests:
+            if test in choice.runs:
+                return f"{test} runs, since {choice.runs[test]}"
+        if choice.collects:
+            return choice.collects
+        # Only a run that selected all that this one would can show that no test is unknown.
+        tiers = self._project.tiers
+        for recording in reversed(choice.recordings):
+            tier = recording.tier
+            has_this_tier = tier in tiers and job.tier.name in with_included(tier, tiers)
+            if has_this_tier and recording.whole == self._digest(job, part, tier):
+                return f"{recording.missing[0]} has no record" if recording.missing else ""
+        return (
+            f"no whole run of {job.tier.name}, or of a tier that includes it, is recorded with "
+            "these marks, paths and sizes"
+        )
+
+
+def _recorded_in_tier(choice: Choice, expression: str | None) -> list[str]:
+    """Return the recorded tests that a tier with this -m expression may select."""
+
+    @cache
+    def is_in_tier(marks: str | None) -> bool:
+        return marks is None or not expression or may_be_true(expression, marks.split())
+
+    return [
+        test
+        for recording in choice.recordings
+        for test, marks in zip(recording.tests, recording.marks, strict=True)
+        if test and is_in_tier(marks)
+    ]

@@ -40,13 +40,13 @@ class SelectionDigests:
         self._project, self._request = project, request
         self._router = Router(project, request.pytest_args)
 
-    def __call__(self, job: Job, part: Part, tier: str) -> str:
+    def of(self, job: Job, part: Part, tier: str) -> str:
         """Return the part's digest as if it had the marks of `tier`, which may include its own."""
         # Other sizes and included suites take tests away from this part.
-        others = sorted(self._of(*other) for other in self._router.overlapping(job, part))
-        return digest_of(tier_marks(self._project, tier), self._of(job, part), others)
+        others = sorted(self._without_tier(*other) for other in self._router.overlapping(job, part))
+        return digest_of(tier_marks(self._project, tier), self._without_tier(job, part), others)
 
-    def _of(self, job: Job, part: Part) -> str:
+    def _without_tier(self, job: Job, part: Part) -> str:
         # If the tier has marks, they are the first of the part's.
         marks = part.marks[1:] if tier_marks(self._project, job.tier.name) else part.marks
         key = key_of(self._project, self._request, job, part)

@@ -16,7 +16,8 @@ from nox_tiers.project.paths import file_of
 from nox_tiers.storage import MOST_BYTES, check_format, read_limited, write_whole
 from nox_tiers.usage.record import FORMAT, Recording, Usage, outline_key
 
-# Each key keeps the recordings of this many trees. A test that only older ones know counts as new.
+# The recordings of a part are kept for this many versions of the checkout. A test that was recorded
+# only before those counts as new.
 _MOST_TREES = 20
 _REMEDY = "record it again, with --record-usage"
 
@@ -33,9 +34,8 @@ def merge(records: Iterable[Usage]) -> Usage:
             merged.outlines[key] = replace(outline, aliases=tuple(sorted(aliases)))
     every_recording = (recording for record in records for recording in record.recordings)
     for new in sorted(every_recording, key=lambda recording: recording.made):
-        older = [
-            _without_replaced(old, new, merged.trees[new.tree]) for old in by_key.get(new.key, ())
-        ]
+        files = merged.trees[new.tree]
+        older = [_without_replaced(old, new, files) for old in by_key.get(new.key, ())]
         by_key[new.key] = [*(old for old in older if old.whole or any(old.tests)), new]
     for recordings in by_key.values():
         newest_first = dict.fromkeys(recording.tree for recording in reversed(recordings))
@@ -44,6 +44,7 @@ def merge(records: Iterable[Usage]) -> Usage:
         known = {test for recording in kept for test in recording.tests}
         for recording in kept:
             missing = [test for test in recording.missing if test not in known]
+            # A whole run may have relied on a dropped recording for the tests that it left out.
             whole = recording.whole if len(kept) == len(recordings) else ""
             merged.recordings.append(replace(recording, missing=missing, whole=whole, found={}))
     return _without_unused(merged)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
+from operator import itemgetter
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -16,6 +17,7 @@ import msgspec
 from nox_tiers.usage.outlining import is_test_file, outline_of
 from nox_tiers.usage.record import (
     ANY_NAME,
+    EMPTY,
     FACTS,
     LISTED,
     LOADED,
@@ -32,6 +34,7 @@ from nox_tiers.usage.tracing import log
 from nox_tiers.usage.tree import Tree
 
 _SILENT_CHILD = (FACTS, UNSEEN + "a Python or a script was started, and recorded nothing")
+_ANY_NAME = (FACTS, SEES_ANY_NAME)
 _IMPORTED = re.compile(r"[\n:;][ \t]*import +([\w., ]+)")
 _IMPORTED_FROM = re.compile(r"from +(\w+)[\w.]* +import\b")
 _LOOKED_UP = re.compile(r"(?:import_module\(|__import__\(|modules\[|modules\.get\()\s*f?['\"](\w+)")
@@ -49,8 +52,6 @@ class Trace:
     compiled: set[Unit] = field(default_factory=set)
     starters: set[Unit] = field(default_factory=set)  # These units started other processes.
     awaited: int = 0  # This many Pythons that it started have not written to the log.
-    # Only `Stretch.whole` fills this, with what the descendants used.
-    of_children: set[Unit] = field(default_factory=set)
 
 
 @dataclass
@@ -61,15 +62,12 @@ class Stretch:
     children: list[Trace] = field(default_factory=list)
     cut: Cut | None = None  # The last stretch has none.
 
-    def whole(self) -> Trace:
-        """Return what the worker and its descendants used in this stretch, as one trace."""
-        worker = self.own
-        whole = Trace(worker.units, set(worker.calls), worker.loose, worker.compiled)
-        whole.of_children.update(*(child.units for child in self.children))
-        if any(trace.awaited for trace in (worker, *self.children)):
-            whole.of_children.add(_SILENT_CHILD)
-        whole.calls.update(product(worker.starters, whole.of_children))
-        return whole
+    def of_children(self) -> set[Unit]:
+        """Return what the descendants used, with a gap if one of them has logged nothing."""
+        units = set[Unit]().union(*(child.units for child in self.children))
+        if any(trace.awaited for trace in (self.own, *self.children)):
+            units.add(_SILENT_CHILD)
+        return units
 
 
 class Logs:
@@ -119,6 +117,11 @@ class Logs:
             stretches[0].own.units.add((FACTS, UNSEEN + "its log could not be written"))
         return stretches
 
+    def all_units(self, paths: Iterable[Path]) -> set[Unit]:
+        """Return every unit that appears in these logs."""
+        stretches = (stretch for path in paths for stretch in self.read(path))
+        return {unit for stretch in stretches for unit in stretch.own.units | stretch.of_children()}
+
     def _add(self, trace: Trace, thing: log.Thing, caller: log.Thing | None) -> None:
         units, callers = self._units(thing), self._units(caller)[:1] if caller else ()
         if thing[0] == log.SIGNED and units and _only_finds_fixtures(units[0], callers):
@@ -135,31 +138,44 @@ class Logs:
     def _units_of(self, thing: log.Thing) -> tuple[Unit, ...]:
         """Return the units that an entry of the log stands for, the most specific first."""
         kind, line, text = thing
-        if kind in (log.BLIND, log.PROGRAM, log.PYTHON, log.COPY):
-            facts = {log.BLIND: UNSEEN + text, log.PROGRAM: STARTS_PROGRAMS}
-            return ((FACTS, facts[kind]),) if kind in facts else ()
+        if kind == log.BLIND:
+            return ((FACTS, UNSEEN + text),)
+        if kind == log.PROGRAM:
+            return ((FACTS, STARTS_PROGRAMS),)
         if kind == log.LIBRARY:
-            return ((FACTS, SEES_ANY_NAME),) if self._imports_ours(text) else ()
-        text, _, module = text.rpartition("\n") if kind == log.NAMED else (text, "", "")
-        path, has_our_lines = self._place_of(text) if text.startswith("/") else (None, False)
+            return (_ANY_NAME,) if self._imports_ours(text) else ()
+        if kind in (log.PYTHON, log.COPY):
+            return ()
+        file, module = text, ""
+        if kind == log.NAMED:
+            file, _, module = text.rpartition("\n")
+        path, has_our_lines = self._place_of(file) if file.startswith("/") else (None, False)
         if path is None:
-            is_foreign = kind != log.CODE or "-packages/" in text or self._is_foreign(text)
-            return () if is_foreign else ((FACTS, SEES_ANY_NAME),)
+            is_foreign = kind != log.CODE or "-packages/" in file or self._is_foreign(file)
+            return () if is_foreign else (_ANY_NAME,)
         if kind == log.OPENED:
             return ((path, OPENED),) if path in self._files or path in self._folders else ()
         if kind == log.LISTED:
             return ((path, LISTED),) if path in self._folders else ()
         if not has_our_lines or not self._tree.outline(path, self._known):
-            return (path, OPENED), (path, LOADED), (FACTS, SEES_ANY_NAME)
+            return (path, OPENED), (path, LOADED), _ANY_NAME
         if kind == log.NAMED:
             self._tree.add_alias(path, module)
             return ()
-        starts, functions = self._lines(path)
-        if index := bisect_right(starts, line):
-            (_, body, last), name = functions[index - 1]
-            if (body if kind == log.INNER else 0) <= line <= last:
-                return (path, name + SIGNATURE if kind == log.SIGNED else name), (path, LOADED)
+        if name := self._function_at(path, line, is_inner=kind == log.INNER):
+            return (path, name + SIGNATURE if kind == log.SIGNED else name), (path, LOADED)
         return ((path, LOADED),)
+
+    def _function_at(self, path: str, line: int, *, is_inner: bool) -> str | None:
+        """Return the function that contains a line.
+
+        A lambda or a comprehension in a function's decorators or defaults is not part of it.
+        """
+        functions = self._lines(path)
+        if not (index := bisect_right(functions, line, key=itemgetter(0))):
+            return None
+        _, body, last, name = functions[index - 1]
+        return None if line > last or (is_inner and line < body) else name
 
     def _imports_ours(self, library: str) -> bool:
         """Return whether an installed file seems to import the project.
@@ -190,11 +206,10 @@ class Logs:
         packages = {word.lstrip("&@").partition(".")[0] for word in words if "@" in word[:2]}
         return ANY_NAME not in words and packages.isdisjoint(self._tree.packages)
 
-    def _lines_of(self, path: str) -> tuple[list[int], list[tuple[tuple[int, int, int], str]]]:
-        """Return the first lines of a file's functions in order, and each one's lines and name."""
-        outline = self._tree.outline(path) or Outline("")
-        functions = sorted((function.lines, name) for name, function in outline.functions.items())
-        return [lines[0] for lines, _ in functions], functions
+    def _lines_of(self, path: str) -> list[tuple[int, int, int, str]]:
+        """Return the `lines` and the name of each function of a file, in order."""
+        outline = self._tree.outline(path) or EMPTY
+        return sorted((*function.lines, name) for name, function in outline.functions.items())
 
 
 class _Starts:
@@ -205,8 +220,7 @@ class _Starts:
 
     def __init__(self, stretches: list[Stretch]) -> None:
         self._stretches = stretches
-        # By the digest of a command line, these are its starters and the indexes of their
-        # stretches.
+        # For each digest of a command line, this has who started it, and in which stretch.
         self._waiting: dict[str, list[tuple[Trace, int]]] = {}
         self._heard: list[tuple[Trace, list[str]]] = []
         self._parents: dict[Trace, set[Trace]] = {}  # The worker itself is not listed as a parent.

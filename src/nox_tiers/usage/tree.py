@@ -25,10 +25,9 @@ class Tree:
         self._root, self._real_root = checkout or project.root, project.root.resolve()
         top, _ = top_and_commit(project, self._root)
         self._up = os.path.relpath(top, self._root)
-        digests = every_file(top).items()
         self.files = {
             os.path.relpath(top / name, self._root): digest + _kind_of(top / name)
-            for name, digest in digests
+            for name, digest in every_file(top).items()
         }
         self.files.pop(COMMITTED_TIMINGS, None)
         self.outlines: dict[str, Outline | None] = {}

@@ -15,6 +15,7 @@ _DOTTED = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
 _LAST_PART = re.compile(r"(?:\S*/)?([\w.-]+)")
 _LONGEST_STRING = 120
 _IMPORTERS = {"import_module", "__import__", "importorskip", "run_module", "resolve_name", "locate"}
+# These only find the file of what they are given, and cannot get at its names.
 _LOCATORS = {"inspect.getfile", "inspect.getsourcefile", "importlib.resources.files"}
 _RUNS_ANY_CODE = {"eval", "exec", "run_path", "exec_module", "load_module", "load_entry_point"}
 # The text of any code that finds modules while it runs has one of these words.
@@ -53,6 +54,7 @@ class Imports:
     def words(self, nodes: Iterable[ast.AST | None]) -> set[str]:
         """Return all that these nodes mention."""
         words: set[str] = set()
+        # A node is "taken" if the code gets hold of its value, and does not just call it.
         pending = [(node, True) for node in nodes if node]
         while pending:
             node, is_taken = pending.pop()
@@ -100,9 +102,8 @@ class Imports:
         chain = chain_of(target)
         names = [*self.resolve(chain), ".".join(chain)]
         last = getattr(target, "attr", None) or names[0].rpartition(".")[2]
-        if (is_call and last in _IMPORTERS) or any(
-            name.startswith("sys.modules") for name in names
-        ):
+        uses_sys_modules = any(name.startswith("sys.modules") for name in names)
+        if uses_sys_modules or (is_call and last in _IMPORTERS):
             if isinstance(key, ast.Constant) and not str(key.value).startswith("."):
                 yield f"&@{str(key.value).replace(':', '.')}"
             else:

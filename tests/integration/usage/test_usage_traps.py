@@ -94,6 +94,7 @@ def test_a_change_selects_the_tests_that_it_breaks_and_spares_the_others(recorde
     of_trap = {test for test in ids if test.startswith(f"{trap.test_file}::")}
     needed = ids if trap.reaches_all else {test for test in of_trap if "test_hit" in test}
     assert needed
+    needed = needed | {test for test in of_trap if test.endswith("::test_user")}
     assert needed - runs.keys() == set()
     allowed = needed | {test for test in ids - of_trap if trap_of(test) in WARY}
     if not trap.spares:

@@ -82,12 +82,10 @@ def test_only_a_declaration_leaves_a_file_out(running, changed, expected):
 def test_a_record_of_usage_may_narrow_for_unsettled_data_only_among_tests(running, tmp_path):
     running("README.md")
     loaded = load(tmp_path / "project")
-    claims = ownership.JobOwnership(
-        ownership.Ownership(loaded), jobs_of(loaded, loaded.tiers["l2"])[1]
-    )
-    assert claims.whole(["tests/a/cases/k.yaml"]) == ""
-    assert claims.first_claimed(["tests/a/cases/k.yaml"]) == "tests/a/cases/k.yaml"
-    assert "no suite claims" in claims.whole(["assets/k.yaml"])
+    claims, job = ownership.Ownership(loaded), jobs_of(loaded, loaded.tiers["l2"])[1]
+    assert claims.why_not_by_usage(job, ["tests/a/cases/k.yaml"]) == ""
+    assert claims.first_affecting(job, ["tests/a/cases/k.yaml"]) == "tests/a/cases/k.yaml"
+    assert "no suite claims" in claims.why_not_by_usage(job, ["assets/k.yaml"])
 
 
 def test_a_tier_does_not_inherit_what_an_included_one_ignores(running):

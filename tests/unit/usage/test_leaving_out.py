@@ -1,8 +1,7 @@
 """Which collected tests run, given what the record says of each."""
 
 from nox_tiers.plan import manifest
-from nox_tiers.usage.choice import Choice, Doubt
-from nox_tiers.usage.leaving_out import NO_RECORD, reasons_to_run
+from nox_tiers.usage.choice import NO_RECORD, Choice, Doubt, reasons_to_run
 
 
 def collected(name, **fields):

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nox_tiers.plan.changes.decisions import Changes
-from nox_tiers.plan.changes.redeclared import redeclared
 from nox_tiers.project.fingerprint import files_in
 from nox_tiers.project.git import git
 from nox_tiers.project.paths import PathIndex
-from nox_tiers.project.specs import CI_RESULTS, Project
+from nox_tiers.project.specs import CI_RESULTS
 
 USUAL_BASES = ("origin/HEAD", "origin/main", "origin/master", "main", "master")
 _LEFT_BY_RUNS = frozenset({"__pycache__", CI_RESULTS})  # Files in these folders are no change.
@@ -38,13 +37,12 @@ def _is_left_by_a_run(file: str) -> bool:
     return not _LEFT_BY_RUNS.isdisjoint(file.split("/"))
 
 
-def differences_since(project: Project, bases: Sequence[str], root: Path | None = None) -> Changes:
+def differences_since(root: Path, bases: Sequence[str]) -> Changes:
     """Return what has changed since this branch left the first of `bases` that exists.
 
     Uncommitted and untracked files count too.
-    `root` is the project's folder in the checkout, if it runs from a copy in an image.
     """
-    root = (root or project.root).resolve()
+    root = root.resolve()
     if (top := git(root, "rev-parse", "--show-toplevel")) is None:
         return Changes(doubt="git cannot tell what changed: it is missing, or finds no checkout")
     if not (base := commit_of(root, bases)):
@@ -64,5 +62,4 @@ def differences_since(project: Project, bases: Sequence[str], root: Path | None 
     names = filter(None, (tracked + untracked).split("\0"))
     files = [os.path.relpath(checkout / name, root) for name in names]
     index = PathIndex(file for file in files if not _is_left_by_a_run(file))
-    declarations = redeclared(project, root, merge_base, index.under("sessions"))
-    return Changes(index, merge_base=merge_base, redeclared=declarations)
+    return Changes(index, merge_base=merge_base)

@@ -18,8 +18,6 @@ class Changes:
     doubt: str = ""  # If git cannot tell what changed, this says why.
     everything: str = ""  # If every mandatory job must run whatever changed, this says why.
     merge_base: str = ""  # The changes are counted from this commit.
-    # For each suite whose declaration changed, this has the reason to show.
-    redeclared: Mapping[str, str] = field(default_factory=dict)
     # For each job whose tests' files changed, or import one that did, this has the reason to show.
     own: Mapping[JobKey, str] = field(default_factory=dict)
     # For each tier, this has the changed files that no declaration settles.

@@ -1,28 +1,135 @@
-"""Finds the paths that belong to a job whatever its `sources` say, from its declaration alone.
+"""Finds the paths that belong to a job whatever its `sources` say.
 
-They are its tests, their conftests and pytest settings, and whatever its commands name.
+They are its tests, their conftests and pytest settings, whatever its commands name, and the files
+that its environment is built from.
 """
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
+from pathlib import Path
 
-from nox_tiers.plan.job import Job
-from nox_tiers.project.paths import file_of, fixed_part, folders_above, is_glob
+from nox_tiers.errors import UserError
+from nox_tiers.host.environments.install_inputs import find_inputs
+from nox_tiers.plan.changes.changed_files import files_of
+from nox_tiers.plan.job import Job, Part
+from nox_tiers.project.paths import PathIndex, file_of, fixed_part, folders_above, is_glob
+from nox_tiers.project.pytest_settings import PytestSettings
+from nox_tiers.project.specs import EnvironmentSpec
+from nox_tiers.usage.outlining import is_test_file
 
 _PYTEST_SETTINGS = (
     *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
     *("pyproject.toml", "tox.ini", "setup.cfg"),
 )
 SETTINGS = ("noxfile.py", *_PYTEST_SETTINGS)
+_TEST_FOLDERS = frozenset({"test", "tests", "testing"})
 _WORD = re.compile(r"[^\s'\"=;&|<>()]+")
 _MODULE = re.compile(r"(?<!\S)-[mp] *(\w[\w.]*)")  # This matches `python -m x` and `pytest -p x`.
 
 
+class OwnPaths:
+    """Finds the paths of jobs in one checkout, which it reads only as needed."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.environment_inputs = cache(self._find_environment_inputs)
+        self._settings = cache(self._read_settings)
+        self._default_tests = cache(self._find_default_tests)
+
+    @cached_property
+    def files(self) -> PathIndex:
+        return PathIndex(files_of(self._root))
+
+    def tests(self, job: Job) -> list[str]:
+        """Return the folders, files and globs in which the job's pytest parts find tests."""
+        paths: list[str] = []
+        for part in job.parts:
+            if not part.command:
+                paths += map(file_of, part.paths or self._default_tests(part.cwd))
+        return paths
+
+    def code(self, job: Job) -> list[str]:
+        """Return the paths of the job's tests and conftests, and of all that it names."""
+        tests, named = self.tests(job), list(named_by_scripts(job))
+        for part in filter(self._calls_pytest_without_paths, job.parts):
+            named += self._default_tests(part.cwd)
+        # A command may call pytest itself, so the conftests above any path that it names count.
+        given_to_pytest = [*tests, *(path for path in named if not path.startswith("**/"))]
+        for part in job.parts:
+            words = self._arguments_and_variables(part)
+            named += _modules_in(words)
+            named += [path for path in _paths_in(words, part.cwd) if path.endswith(".py")]
+            if not (part.command or part.paths or self._settings(part.cwd).testpaths):
+                # A test file that lies beside the code may have its data in that folder too.
+                files = (path for path in self._default_tests(part.cwd) if path in self.files)
+                named += sorted(set(map(posixpath.dirname, files)) - {"", part.cwd})
+        paths = [*tests, *named, *sorted(conftests_for(given_to_pytest))]
+        return [path for path in paths if not path.startswith("!")]
+
+    def configuration(self, job: Job) -> Iterator[str]:
+        """Yield the job's settings, what its `setup` names, and the data that its options name."""
+        yield from sorted(settings_for([*self.tests(job), job.suite.cwd or "."]))
+        yield from _paths_in(" ".join(job.suite.setup), job.suite.cwd or ".")
+        for part in job.parts:
+            paths = _paths_in(self._arguments_and_variables(part), part.cwd)
+            yield from (path for path in paths if not path.endswith(".py"))
+
+    def _calls_pytest_without_paths(self, part: Part) -> bool:
+        if not part.command or "pytest" not in part.command.run.split():
+            return False
+        paths = _paths_in(part.command.run, part.cwd)
+        return not any(is_for_tests(file) for path in paths for file in self.files.under(path))
+
+    def _arguments_and_variables(self, part: Part) -> str:
+        arguments = [] if part.command else [*self._settings(part.cwd).addopts, *part.args]
+        return " ".join([*arguments, *part.env.values()])
+
+    def _find_default_tests(self, cwd: str) -> list[str]:
+        """Return where pytest finds tests if it is started in `cwd` and given no path."""
+        settings = self._settings(cwd)
+        if settings.testpaths:
+            return [posixpath.normpath(f"{cwd}/{path}") for path in settings.testpaths]
+        patterns = settings.python_files
+        paths = {posixpath.normpath(f"{cwd}/**/{pattern}") for pattern in patterns}
+        for file in self.files.under(cwd):
+            if any(fnmatchcase(posixpath.basename(file), pattern) for pattern in patterns):
+                folders = [
+                    folder
+                    for folder in folders_above(file)
+                    if posixpath.basename(folder) in _TEST_FOLDERS
+                ]
+                paths.add(folders[-1] if folders else file)
+        return sorted(paths)
+
+    def _read_settings(self, cwd: str) -> PytestSettings:
+        try:
+            return PytestSettings.of(self._root / cwd)
+        except UserError:  # pytest will report the broken file.
+            return PytestSettings({})
+
+    def _find_environment_inputs(self, environment: EnvironmentSpec) -> list[str]:
+        """Return the files that an environment is built from, including any that are missing."""
+        try:
+            inputs = find_inputs(environment, self._root)
+        except UserError:  # Any change then runs the job, whose build reports the mistake.
+            return ["."]
+        return [os.path.relpath(file, self._root) for file in (*inputs.files, *inputs.looked_for)]
+
+
+def is_for_tests(file: str) -> bool:
+    """Return whether a file's name or folder says that it is there only for tests."""
+    *folders, name = file.split("/")
+    return is_test_file(name) or name == "conftest.py" or not _TEST_FOLDERS.isdisjoint(folders)
+
+
 def own_paths(job: Job) -> Iterator[str]:
-    """Yield the job's own paths. A part that names no paths may have tests in any folder."""
+    """Yield the paths that the job's declaration alone shows, with no checkout to read."""
     yield from SETTINGS
     yield from named_by_scripts(job)
     for part in job.parts:
@@ -36,18 +143,18 @@ def named_by_scripts(job: Job) -> Iterator[str]:
     scripts = [(line, job.suite.cwd or ".") for line in job.suite.setup]
     scripts += [(part.command.run, part.cwd) for part in job.parts if part.command]
     for script, cwd in scripts:
-        yield from paths_in(script, cwd)
-        yield from modules_in(script)
+        yield from _paths_in(script, cwd)
+        yield from _modules_in(script)
 
 
-def paths_in(text: str, cwd: str) -> Iterator[str]:
+def _paths_in(text: str, cwd: str) -> Iterator[str]:
     """Yield each word of a command line as a path from the noxfile, since any word may be one."""
     for word in _WORD.findall(text):
         if word.strip("./*"):
             yield posixpath.normpath(posixpath.join(cwd, file_of(word)))
 
 
-def modules_in(line: str) -> Iterator[str]:
+def _modules_in(line: str) -> Iterator[str]:
     """Yield patterns for the files of the modules that a command line names."""
     for module in _MODULE.findall(line):
         path = module.replace(".", "/")

@@ -34,6 +34,7 @@ _ONLY_RUN = (
 )
 _TOOLS = ("_pytest.", "pluggy.", "coverage.", "nox_tiers.")
 _ASK_THE_SYSTEM = ("platform", "ctypes.util", "uuid")  # These start `uname` and the like.
+# These open a file on behalf of their caller.
 _PASS_THROUGH = ("pathlib", "tokenize", "codecs", "glob", "os")
 
 _recorder: Recorder | None = None
@@ -139,9 +140,7 @@ class Recorder:
         return path.startswith(self._elsewhere)
 
     def _thing_of(self, code: CodeType, names: dict[str, Any]) -> Thing | None:
-        """Return what to log for this code, whose globals are `names`, or None if it is a
-        library's.
-        """
+        """Return what to log for code whose globals are `names`, or None for a library's."""
         path, home = code.co_filename, names.get("__file__")
         if not isinstance(home, str):
             home = ""
