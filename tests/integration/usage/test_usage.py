@@ -3,7 +3,6 @@
 import gzip
 import json
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,13 +11,14 @@ from pathlib import Path
 import pytest
 from support.advising import edit, quick_facts, quick_run, quick_tool, write_timings
 from support.fake_agent_build import Build
-from support.fake_agent_tools import MERGE, PULL_REQUEST, call
+from support.fake_agent_tools import MERGE, PULL_REQUEST, call, load
 from support.shared_runs import copy_of, once
 from support.traps import chosen
 
 from nox_tiers.usage.outlining import RULES
 from nox_tiers.usage.stored import read_usage, write_usage
 from nox_tiers.usage.tracing import log
+from nox_tiers.usage.tree import Tree
 
 UPLOAD = "nox -s pipeline | buildkite-agent pipeline upload"
 RECORD = ".nox-tiers/usage.json.gz"
@@ -118,7 +118,6 @@ def test_a_record_of_other_packages_leaves_no_test_out(recorded):
 
 
 def test_a_change_runs_the_tests_that_it_reaches_and_those_that_are_new_or_failed(recorded):
-
     edit(recorded, "engine/__init__.py", "def add():", "# Why.\ndef add(  ):")
     run = quick_run(recorded, "--changed=main")
     assert (run.returncode, run.rows) == (0, [])
@@ -127,7 +126,7 @@ def test_a_change_runs_the_tests_that_it_reaches_and_those_that_are_new_or_faile
     recorded.git("checkout", ".")
     break_add(recorded)
     recorded.write("tests/test_new.py", "def test_new(): pass")
-    run = recorded.run("l2", "--changed=main")
+    run = quick_run(recorded, "--changed=main")
     assert (run.returncode, run.outcomes) == (1, {"test_add": "failed", "test_new": "passed"})
     for words in ("2 of 4 tests left out", "the record is", "add in engine/__init__.py changed"):
         assert words in run.output
@@ -281,7 +280,7 @@ def test_recording_works_beside_coverage_a_preload_and_a_server_from_setup(engin
     engine.env["PYTHON"] = sys.executable
     more = "def served(): return 1\ndef early(): return 1\nEARLY = early()\n"
     engine.write("engine/__init__.py", ENGINE + more)
-    run = engine.run("l2", "--record-usage")
+    run = quick_run(engine, "--record-usage")
     assert (run.returncode, selected(engine)) == (0, set()), run.output
     assert len(chosen(engine).left_out) == 2
     assert re.search(r"engine/__init__.py +6 +4 ", run.stdout)  # the two that the tests call
@@ -359,13 +358,13 @@ def test_a_merge_records_and_a_pull_request_takes_only_the_machines_that_it_need
 
 
 def test_sizes_take_a_machine_when_a_test_may_have_moved_between_them(engine):
-    engine.declare(f"""
+    engine.declare("""
         l2 = Tier("l2", on="pull_request", select="usage", marks="not slow")
         l3 = Tier("l3", on="merge", includes=["l2"], record_usage=True, marks="big")
         one = Hardware("one", accelerator="H100", queue="one", runs_on="one")
         four = Hardware("four", accelerator="H100", devices=4, queue="four", runs_on="four")
-        s = Suite("s", paths=["tests"], sources=["engine"], hardware=[one, four], devices=1)
-        history = History({str(engine.scratch / "store")!r})
+        s = Suite("s", paths=["tests"], sources=["engine"], hardware=[one, four], devices=1,
+                  parallel=1)
     """)
     engine.write("engine/cases.json", "[1]")
     engine.write(
@@ -381,9 +380,8 @@ def test_sizes_take_a_machine_when_a_test_may_have_moved_between_them(engine):
     """,
     )
     commit(engine)
-    machines = {"one": ["1xH100:80GiB"], "four": ["4xH100:80GiB"]}
-    merge = Build(engine, machines=machines, **MERGE).start(UPLOAD)
-    assert merge.statuses("l3_verdict") == [0], merge.logs
+    merge = engine.run("l3", env=FOUR)
+    assert merge.returncode == 0, merge.output
 
     for file, old, new, groups in [
         ("engine/__init__.py", "def add(): return 1", "def add(): return 2", {"one"}),
@@ -400,7 +398,7 @@ def test_sizes_take_a_machine_when_a_test_may_have_moved_between_them(engine):
     engine.git("switch", "-qc", "topic")
     edit(engine, "engine/__init__.py", "def add", "# Why.\ndef add")
     commit(engine)
-    request = Build(engine, machines=machines, **PULL_REQUEST).start(UPLOAD)
+    request = Build(engine, **PULL_REQUEST).start(UPLOAD)
     assert [(job.key, job.status) for job in request.jobs] == [("upload", 0), ("l2_verdict", 0)]
     for words in ("4 of 4 tests left out", "the record is"):
         assert words in request.annotation[1]
@@ -442,8 +440,9 @@ def test_shards_agree_on_what_is_left_out_and_a_lost_one_is_red(recorded):
     assert call(recorded, "report", first.out).returncode == 1
 
     # A shard that goes by another record has left out tests that nobody ran.
-    shutil.rmtree(recorded.root / ".nox-tiers")
-    quick_run(recorded, "--record-usage")
+    usage = read_usage(recorded.root / RECORD)
+    of_today = dict.fromkeys(usage.trees, Tree(load(recorded.root), None).files)
+    write_usage(recorded.root / RECORD, replace(usage, trees=of_today))
     other = shard(1)
     assert other.rows == []
     assert call(recorded, "report", first.out, other.out).returncode == 1
