@@ -81,10 +81,11 @@ def test_a_small_step_joins_its_neighbour(project):
         """
         l2 = Tier("l2", on="pull_request", budget="10m")
         h100 = Hardware("h100", accelerator="H100", memory="80GiB", queue="q", startup="4m")
-        eagle = Suite("eagle", paths=["tests/spec/test_eagle.py"])
-        ngram = Suite("ngram", paths=["tests/spec/test_ngram.py"])
-        full = Suite("full", paths=["tests/spec/test_full.py"])
-        image = Suite("image", paths=["tests/spec/test_image.py"], step={"image": "other"})
+        spec = ["tests/spec"]  # Suites with the same paths share a collection, which saves time.
+        eagle = Suite("eagle", paths=spec, args=["-k", "eagle"])
+        ngram = Suite("ngram", paths=spec, args=["-k", "ngram"])
+        full = Suite("full", paths=spec, args=["-k", "full"])
+        image = Suite("image", paths=spec, args=["-k", "image"], step={"image": "other"})
         far = Suite("far", paths=["tests/test_far.py"])
         """
     )

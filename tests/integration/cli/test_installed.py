@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
 from venv import create as create_venv
 
@@ -53,8 +54,10 @@ def source(tmp_path):
 def test_a_wheel_built_from_git_runs_a_tier_with_and_without_an_environment(project, source):
     venv = project.scratch / "venv"
     create_venv(venv, symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", venv]
-    call(project, *pip, "install", "--no-deps", f"git+{source.root.as_uri()}")
+    install = ["pip", "--python", venv, "install"]
+    if find_spec("uv"):  # It builds the same wheel several seconds sooner.
+        install = ["uv", "pip", "install", "--no-cache", "--python", venv]
+    call(project, sys.executable, "-m", *install, "--no-deps", f"git+{source.root.as_uri()}")
     shutil.rmtree(source.root)  # An environment must get nox-tiers from the installed copy.
     # Installing the dependencies is the slow part, so this Python borrows those of the tests.
     [packages] = venv.glob("lib/python*/site-packages")
