@@ -7,6 +7,7 @@ Two things are recorded, besides the digest of the code:
   ones that a run changed are left out when `report` compares it with another run.
 - As a run begins and ends, one digest covers every file, and another the shell's variables. Only
   --resume compares these. It can be that strict, because it goes on in the same shell and checkout.
+  It also requires that each loose file which was there at the start is unchanged.
 """
 
 from __future__ import annotations
@@ -96,7 +97,7 @@ class Checkout:
         return Surroundings(self._variables, "" if stamps is None else digest_of(stamps))
 
     def change_since(self, runs: Sequence[Run]) -> str | None:
-        """Say how the shell or the checkout has changed since these runs ended, if it has."""
+        """Say how the shell or the checkout differs from what these runs saw, if it does."""
         stamps = self._stamp_every_file(_MOST_SECONDS)
         files = digest_of(stamps)
         for run in runs:
@@ -111,6 +112,14 @@ class Checkout:
                 newer = sorted(name for name, (_, changed) in stamps.items() if changed > ended)
                 names = listing(newer, most=3) or "a file was deleted or moved"
                 return f"files in the checkout have changed since that run ended: {names}"
+            # A file that changed while that run went on may be a test's output. But someone may
+            # also have edited it after a test had read it, and there is no telling which.
+            at_start = run.info.data or {}
+            if edited := [name for name in at_start if self.data.get(name) != at_start[name]]:
+                return (
+                    f"files that git does not track or ignore changed during that run: "
+                    f"{listing(edited, most=3)}; if tests write them, let git ignore them"
+                )
         return None
 
     def _stamp_every_file(self, most_seconds: float) -> dict[str, _Stamp] | None:

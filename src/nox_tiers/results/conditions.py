@@ -2,7 +2,7 @@
 
 Joining results, the record of usage and learned demands all compare these conditions. Each of them
 names the aspects that it ignores, and says why. Of pytest's arguments, only those that can change
-an outcome are a condition, and `telling_arguments` picks those out.
+an outcome are a condition, and `significant_arguments` picks those out.
 """
 
 from __future__ import annotations

@@ -31,10 +31,12 @@ def commit(project, folder=".", path="."):
         project.git("-C", folder, *words)
 
 
-def ended_run(project):
-    surroundings = Checkout(load(project.root)).surroundings()
+def ended_run(project, meanwhile=lambda: None):
+    at_start = Checkout(load(project.root))
+    meanwhile()
     # The file system's clock is coarse, so the run is said to have ended a little earlier.
-    return Run(RunInfo("run", time.time() - 60, "", (), ()), 0, False, surroundings=surroundings)
+    info = RunInfo("run", time.time() - 60, "", (), (), data=dict(at_start.data))
+    return Run(info, 0, False, written=at_start.written(), surroundings=at_start.surroundings())
 
 
 def change_since(project, run):
@@ -50,6 +52,25 @@ def test_any_file_counts_even_if_it_is_ignored_or_behind_a_link(project, name):
     assert change_since(project, run) is None
     project.write(name, "22")
     assert "files in the checkout have changed" in change_since(project, run)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "counts"),
+    [
+        ("written.txt", "22", True),
+        ("written.txt", "1", False),
+        ("a_new_file", "22", False),
+        ("ignored/golden.json", "22", False),
+    ],
+)
+def test_an_untracked_file_counts_if_it_was_edited_during_the_run(project, name, text, counts):
+    change = change_since(project, ended_run(project, lambda: project.write(name, text)))
+    assert f"changed during that run: {name}" in change if counts else change is None
+
+
+def test_an_untracked_file_counts_if_it_was_deleted_during_the_run(project):
+    run = ended_run(project, (project.root / "written.txt").unlink)
+    assert "changed during that run: written.txt" in change_since(project, run)
 
 
 def test_a_deleted_file_counts(project):
