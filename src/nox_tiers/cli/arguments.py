@@ -67,9 +67,14 @@ def cluster_named(project: Project, name: str) -> ClusterSpec:
     return project.clusters[name]
 
 
+def before_separator(arguments: Sequence[str]) -> list[str]:
+    """Return the arguments up to the first `--`. Those after it are for another program."""
+    return list(takewhile(lambda word: word != "--", arguments))
+
+
 def value_given(arguments: Sequence[str], option: str) -> str | None:
     """Return the value of one option without parsing the others, which may be wrong."""
-    words = list(takewhile(lambda word: word != "--", arguments))
+    words = before_separator(arguments)
     values = [value for word, value in pairwise(words) if word == option and value[:1] != "-"]
     values += [word.partition("=")[2] for word in words if word.startswith(f"{option}=")]
     return values[-1] if values else None

@@ -12,7 +12,7 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -25,7 +25,7 @@ import nox.registry
 from nox_tiers.ci.breakdown import Breakdown, names_a_service
 from nox_tiers.ci.host_folders import hand_back
 from nox_tiers.cli import TOOLS
-from nox_tiers.cli.arguments import Call, HelpShown, value_given
+from nox_tiers.cli.arguments import Call, HelpShown, before_separator, value_given
 from nox_tiers.errors import BAD_INPUT, RETRY_ELSEWHERE, MachineFault, UserError
 from nox_tiers.plan.fit import describe_group
 from nox_tiers.project.loading import load_project
@@ -76,7 +76,7 @@ def register_sessions(prefix: str) -> None:
 
 def _is_asked_for(session: str) -> bool:
     """Guess from the command line whether a session will run. nox says so only later."""
-    words = [*sys.argv[1:], *os.environ.get("NOXSESSION", "").split(",")]
+    words = [*before_separator(sys.argv[1:]), *os.environ.get("NOXSESSION", "").split(",")]
     return any(word in (session, f"-s{session}") or word.endswith(f"={session}") for word in words)
 
 
@@ -89,7 +89,7 @@ def _command_line() -> Any:
 
 
 def _refuse_python_options(flags: Any, project: Project, prefix: str) -> None:
-    """Refuse nox's ways to choose a Python. A session would get its name, but not run on it."""
+    """Refuse nox's options that choose a Python. nox would name that Python, but not use it."""
     for option in ("force_python", "extra_python", "python"):
         if versions := getattr(flags, f"{option}s"):
             cells = [prefix + suite.name for suite in project.suites.values() if suite.cell_of]
@@ -121,8 +121,8 @@ def _record_refusals(root: Path, prefix: str, ours: set[str], error: UserError) 
     """Leave a failed result for each session that was asked to run tests and now cannot.
 
     Otherwise `report` would find the result of an earlier run, which may be green. `ours` has the
-    names of our sessions, but is empty if the declarations cannot be read. So any session counts
-    that is not a tool, and is not known to be only the user's.
+    names of our sessions, but is empty if the declarations cannot be read. So every session gets a
+    result unless it is a tool, or the noxfile defines it and we do not.
     """
     asked = _command_line()
     if not asked or asked.list_sessions or asked.install_only:
@@ -209,6 +209,7 @@ def _session_function(
     breakdown: Breakdown | None,
     refuse: Callable[[str], NoReturn],
 ) -> Callable[[nox.Session], None]:
+    """Return the function that nox calls to run this session."""
     if breakdown and breakdown.tool != entry.name:
         breakdown = None
 
@@ -270,12 +271,9 @@ def _run_tests(call: Call, entry: _Entry) -> int:
         hardware=entry.name if entry.kind == "Hardware" else None,
     )
     seed = value_given(call.arguments, "--build-seed")
-    is_elsewhere = value_given(call.arguments, "--on")
-    with (
-        nullcontext()
-        if is_elsewhere
-        else head_start(call.project, named, seed, no_venv=call.no_venv)
-    ):
+    with ExitStack() as stack:
+        if not value_given(call.arguments, "--on"):
+            stack.enter_context(head_start(call.project, named, seed, no_venv=call.no_venv))
         # This import is slow. Meanwhile, the process that was just started imports pytest.
         from nox_tiers.cli.run import main
 
@@ -303,6 +301,7 @@ def _end_session(session: nox.Session, status: int) -> None:
 
 
 def _learn_secrets(project: Project, entry: _Entry, arguments: list[str]) -> None:
+    """Find the secrets that the session may meet, so that nothing shows them."""
     from nox_tiers.secrets.finding import learn_from_project
     from nox_tiers.secrets.hiding import known_secrets
 
