@@ -16,8 +16,8 @@ from nox_tiers.ci.planning import plan_of_folders
 from nox_tiers.ci.services import SERVICES, Service
 from nox_tiers.ci.verdict import absent_jobs, judge_build
 from nox_tiers.cli.arguments import Call, Parser
-from nox_tiers.cli.running.folders import latest_folders, state_folder
-from nox_tiers.cli.running.publishing import print_summary, write_reports
+from nox_tiers.cli.running.folders import latest_folders, state_folder, write_reports
+from nox_tiers.cli.running.publishing import print_summary
 from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.project.git import place_in_checkout
 from nox_tiers.project.paths import slug

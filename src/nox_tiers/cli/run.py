@@ -14,42 +14,29 @@ from nox_tiers.ci.services import find_service
 from nox_tiers.cli.arguments import Call
 from nox_tiers.cli.running import options
 from nox_tiers.cli.running.coverage import join_coverage
-from nox_tiers.cli.running.folders import RunFolder, prune_run_folders, state_folder
+from nox_tiers.cli.running.folders import RunFolder, state_folder
 from nox_tiers.cli.running.preparing import empty_selections, is_narrowed, prepare
-from nox_tiers.cli.running.publishing import (
-    prepare_page,
-    print_sections,
-    print_summary,
-    view_for,
-    write_reports,
-)
+from nox_tiers.cli.running.publishing import prepare_page, publish, view_for
 from nox_tiers.cli.running.repeating import PolluterSearch, Round, until_fail
 from nox_tiers.cli.running.reproducing import prepare_replay, unreproduced
-from nox_tiers.cli.running.resuming import check_carried_passes, with_carried_rows
+from nox_tiers.cli.running.resuming import carry_forward, check_carried_passes
 from nox_tiers.cli.running.runner import Execution, describe, execute, execute_quietly
 from nox_tiers.cli.running.swapping import compare_with_unswapped, swap_findings
-from nox_tiers.errors import RETRY_ELSEWHERE, MachineFault, UserError
+from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.plan.job import Request
 from nox_tiers.plan.run_plan import Plan
-from nox_tiers.plan.timings import learning
 from nox_tiers.project.checkout import Checkout
+from nox_tiers.project.specs import Project
 from nox_tiers.results.folders import read_folder
-from nox_tiers.results.history import local
-from nox_tiers.results.history.access import write_run
-from nox_tiers.results.history.last_failed import remember_failed
 from nox_tiers.results.outcomes import FAILING
 from nox_tiers.results.owners import with_owners
 from nox_tiers.results.result import Fault, Note, Result, Row
-from nox_tiers.results.resuming import to_resume
 from nox_tiers.results.terminal import summary
 from nox_tiers.results.terminal.log import Log
 from nox_tiers.results.terminal.progress import Board, CiLines, Lines, WithoutRows
-from nox_tiers.results.terminal.reporter import Reporter
-from nox_tiers.results.verdict import exit_status
 from nox_tiers.seeds import FIRST_SEEDS, Seeds
 from nox_tiers.terminal_text import is_in_ci, one_line, show
 from nox_tiers.units import count_of, show_duration
-from nox_tiers.usage.record import Usage
 from nox_tiers.usage.recording_runs import recording
 
 
@@ -67,8 +54,7 @@ def main(call: Call, named: Request) -> int:
 
 
 def _run(call: Call, request: Request, folder: RunFolder) -> int:
-    root = call.project.root
-    state_folder(root)
+    state_folder(call.project.root)
     if request.on:
         from nox_tiers.cli.running.on_cluster import run_on_cluster
 
@@ -83,32 +69,38 @@ def _run(call: Call, request: Request, folder: RunFolder) -> int:
         execute_quietly(replace(plan, placements=(), installs=needed))
         return 0
     if request.collect_only:
-        return _list_tests(_plan(call, request))
+        return _list_tests(_plan(call.project, request))
+    return _run_here(call.project, request, folder)
+
+
+def _run_here(project: Project, request: Request, folder: RunFolder) -> int:
     earlier = read_folder(folder.own_folder_in(request.resume)) if request.resume else None
     # Empty the folder early, so that no old result stays if this run is killed while it plans. But
     # --resume and --reproduce may still need what it contains.
     if not earlier and not request.reproduce:
         folder.claim()
-    plan = _plan(call, request)
-    refuse_stale_copy(root, request.checkout, (placed.job for placed in plan.placements))
-    checkout = Checkout(call.project)
+    plan = _plan(project, request)
+    refuse_stale_copy(project.root, request.checkout, (placed.job for placed in plan.placements))
+    checkout = Checkout(project)
     plan = replace(plan, seeds=_seeds(plan, checkout, earlier))
     info = describe(plan, checkout)
-    change = checkout.change_since(earlier.runs) if earlier else None
-    carried = to_resume(earlier, info, root, str(request.resume), change) if earlier else []
+    carried: list[Row | Fault] = []
     if earlier:
-        plan = with_carried_rows(plan, earlier, [row for row in carried if isinstance(row, Row)])
+        change = checkout.change_since(earlier.runs)
+        plan, carried = carry_forward(plan, info, earlier, str(request.resume), change)
     out = folder.claim()
+
     service = find_service(os.environ, in_a_step=bool(request.step))
-    fail_fast = None
-    if service and request.fail_fast and request.tier and request.step:
-        fail_fast = FailFast(service, request.tier, request.step)
     log = service.new_log() if service else Log()
     log.section(_heading(plan), folded=True)
-    cancelled = fail_fast.reason_to_cancel if fail_fast else None
     view = CiLines if service or is_in_ci() else view_for(request)
     if request.until_fail or request.find_polluter:
         return _repeat(plan, checkout, out, log, WithoutRows if request.find_polluter else view)
+
+    fail_fast = None
+    if service and request.fail_fast and request.tier and request.step:
+        fail_fast = FailFast(service, request.tier, request.step)
+    cancelled = fail_fast.reason_to_cancel if fail_fast else None
     with recording(plan) as recorder:
         plan = recorder.plan if recorder else plan
         first_events = [*carried, checkout.surroundings(at_start=True)]
@@ -117,22 +109,22 @@ def _run(call: Call, request: Request, folder: RunFolder) -> int:
             finish_preparing()
             if fail_fast:
                 fail_fast.tell(run.report.has_failure)
-            join_coverage(run, out, root)
+            join_coverage(run, out, project.root)
             usage = recorder.finish(run, info, out) if recorder and not run.signal else None
-            status = _publish(_final_result(plan, run, checkout), plan, run.report, out, log, usage)
-    return run.exit_status(status)
+            result = _final_result(plan, run, checkout)
+            return run.exit_status(publish(result, plan, out, log, report=run.report, usage=usage))
 
 
-def _plan(call: Call, request: Request) -> Plan:
+def _plan(project: Project, request: Request) -> Plan:
     if request.reproduce:
-        return prepare_replay(call.project, request, request.reproduce)
-    return prepare(call.project, request)
+        return prepare_replay(project, request, request.reproduce)
+    return prepare(project, request)
 
 
 def _seeds(plan: Plan, checkout: Checkout, earlier: Result | None) -> Seeds:
     """Choose the run's seeds. A run that reproduces or resumes another takes that run's.
 
-    Shards must collect alike, so their seeds come from a value that all of them know.
+    Shards must collect the same tests, so their seeds come from a value that all of them know.
     """
     request = plan.request
     if plan.replay:
@@ -154,42 +146,14 @@ def _repeat(
             join_coverage(run, folder, plan.project.root)
             result = _final_result(plan, run, checkout)
 
-        def publish(kept_in: Path) -> int:
-            return run.exit_status(_publish(result, plan, run.report, kept_in, log))
+        def publish_in(kept_in: Path) -> int:
+            return run.exit_status(publish(result, plan, kept_in, log, report=run.report))
 
-        return Round(result, publish)
+        return Round(result, publish_in)
 
     if plan.request.until_fail:
         return until_fail(plan, plan.request.until_fail, out, run_once)
     return PolluterSearch(plan, out, run_once).search()
-
-
-def _publish(
-    result: Result, plan: Plan, report: Reporter, out: Path, log: Log, usage: Usage | None = None
-) -> int:
-    """Write and print a result, record it for later runs, and return the exit status."""
-    root, status = plan.project.root, exit_status(result)
-    try:
-        write_reports(result, out, plan.request.junit_copy)
-    except (MachineFault, UserError) as fault:
-        # If tests have failed, keep that status: a report that cannot be written earns no retry.
-        retry = isinstance(fault, MachineFault)
-        status = status or (RETRY_ELSEWHERE if retry else 1)
-        faults = (*result.faults, Fault(str(fault), retry=retry))
-        result = replace(result, faults=faults)
-        if result.status == "passed":
-            result = replace(result, status="error", reason=str(fault))
-    print_sections(report)
-    print_summary(result, out, log, debugged=plan.request.debugging)
-    log.point_at_failures(result, plan.request.checkout or root)
-    if not plan.replay:  # A reproduced run says nothing about how the tier usually goes.
-        learning.learn(root, result)
-        local.keep(root, result)
-        if not plan.request.step and result.status != "interrupted":
-            write_run(plan.project, result, usage)
-        remember_failed(root, result, was_lf=bool(plan.last_failed))
-    prune_run_folders(root)
-    return status
 
 
 def _heading(plan: Plan) -> str:
@@ -211,10 +175,9 @@ def _final_result(plan: Plan, execution: Execution, checkout: Checkout) -> Resul
     """Report the faults that can be seen only once all parts have ended, and judge the run."""
     report, swaps = execution.report, plan.request.swaps
     if all(part.scoreboard.is_clean for part in execution.parts):
-        parts = [part for part in execution.parts if not part.part.prerequisite]
-        ids = [test for part in parts for test in part.share.in_all_shards]
-        has_others = len(parts) < len(execution.parts)
-        for problem in empty_selections(plan, ids, ran_prerequisites=has_others):
+        parts = execution.parts
+        keys = ((test, *part.scoreboard.key) for part in parts for test in part.share.in_all_shards)
+        for problem in empty_selections(plan, keys):
             report(Fault(problem))
     if plan.replay:
         for problem in unreproduced(plan.replay, report.rows):
@@ -233,8 +196,8 @@ def _final_result(plan: Plan, execution: Execution, checkout: Checkout) -> Resul
 def _dead_quarantines(plan: Plan, execution: Execution) -> Iterator[str]:
     """Yield a note for each quarantine that matches no test, unless only some tests were wanted."""
     request = plan.request
-    is_piece = is_narrowed(request) or request.suites or request.shard.total > 1
-    if not plan.project.quarantines or is_piece or plan.last_failed or plan.replay:
+    wants_only_some = is_narrowed(request) or request.suites or request.shard.total > 1
+    if not plan.project.quarantines or wants_only_some or plan.last_failed or plan.replay:
         return
     from nox_tiers.advice.dead_quarantines import dead_quarantines
 

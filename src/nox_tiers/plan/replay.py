@@ -66,7 +66,7 @@ def as_recorded(
         for known in routing.known_outcomes
         if (known.id, *part) in replay.other_failures
     }
-    worker_numbers = count()
+    worker_numbers = count()  # Tests share a process only if their claims have the same number.
     for rows in replay.of(part):
         worker, worker_claim = next(worker_numbers), recorded_claim(rows, placement)
         assert isinstance(worker_claim, Claim)  # This was checked before the run began.
@@ -79,13 +79,13 @@ def as_recorded(
                 claim = claim._replace(worker=next(worker_numbers) if is_isolated else worker)
                 tests.append(routed._replace(claim=claim))
                 continue
+            # The test cannot run. Its file may have failed to import, or been skipped.
             causes = (
                 known for known in routing.known_outcomes if covers(stored_id(known.id), row.id)
             )
             if (cause := next(causes, None)) and cause.outcome in FAILING:
                 outcomes[cause.id] = cause
             else:  # Even a skip fails the run, since without this test it reproduces nothing.
-                outcomes[row.id] = KnownOutcome(
-                    row.id, "not_run", cause.message if cause else _GONE
-                )
+                message = cause.message if cause else _GONE
+                outcomes[row.id] = KnownOutcome(row.id, "not_run", message)
     return tests, list(outcomes.values())

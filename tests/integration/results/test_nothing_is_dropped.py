@@ -11,7 +11,7 @@ from support.probing import assert_green, assert_red, notes, write
 from support.refusals import refusal_of
 from support.witness import assert_passed, assert_refused
 
-from nox_tiers.cli.running.publishing import write_reports
+from nox_tiers.cli.running.folders import write_reports
 from nox_tiers.results.folders import read_folder
 
 ITEMS_OF_A_PLUGIN = """

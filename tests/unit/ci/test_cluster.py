@@ -5,18 +5,21 @@ import os
 import subprocess
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
 import pytest
 from support.projects import Project, wait_until
 
-from nox_tiers.ci.cluster import agent
+from nox_tiers.ci.cluster import agent, orders
 from nox_tiers.ci.cluster.attempts import Attempts
 from nox_tiers.ci.cluster.connection import Connection
 from nox_tiers.ci.cluster.jobs import groups_on, plan_jobs, sbatch_options, without_counterparts
 from nox_tiers.ci.cluster.snapshot import Snapshot, differing_files
 from nox_tiers.ci.cluster.submissions import Submission
-from nox_tiers.errors import UserError
+from nox_tiers.cli.running import cluster_job
+from nox_tiers.errors import MachineFault, UserError
+from nox_tiers.plan.job import Request, Shard
 from nox_tiers.plan.resolving import jobs_of
 from nox_tiers.project.loading import load_project
 from nox_tiers.project.specs import ClusterSpec, HardwareSpec
@@ -266,7 +269,26 @@ def test_a_second_attempt_clears_nothing_that_the_first_found(trouble):
     ],
 )
 def test_only_a_reason_that_cannot_clear_stops_the_run(reason, is_hopeless):
-    assert Submission("job", reason=reason).is_hopeless == is_hopeless
+    assert bool(Submission("job", reason=reason).why_hopeless) == is_hopeless
+
+
+def test_a_sites_notices_and_the_clusters_name_are_not_taken_for_a_job(monkeypatch):
+    printed = {"sbatch": "Billing: lab\n7;east\n", "squeue": "| Notice |\n7|RUNNING|n1|None\n"}
+    monkeypatch.setattr(agent, "_run", lambda command: printed[command[0]])
+    monkeypatch.setattr(agent, "_SLURM_SECONDS", 0)
+    slurm = agent._Slurm("run")
+    assert slurm.start(Path("script"), []) == "7"
+    slurm.look()
+    assert slurm.states == {"7": ["RUNNING", "n1", "None"]}
+
+
+def test_a_node_that_lacks_the_groups_cards_blames_the_declaration(tmp_path, monkeypatch):
+    monkeypatch.setenv("NOX_TIERS_DEVICES", "1xA100:80GiB")
+    project = declared(tmp_path, 'h100 = Hardware("h100", accelerator="H100", cluster="lab")')
+    order = orders.Order(1, "step", Shard(), "h100", (orders.OrderedPart("tests", 0, (), False),))
+    with pytest.raises(MachineFault, match=r'A100.*correct Hardware\("h100"\)') as fault:
+        cluster_job._plan(project, Request("l2"), order, Mock(pytest_args=()))
+    assert "--on" not in str(fault.value)
 
 
 @pytest.mark.parametrize(

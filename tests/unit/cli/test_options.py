@@ -28,6 +28,8 @@ eagle = Suite("eagle", paths=["tests/test_a.py"])
         (["-k", "a (b)"], ["a (b)", "expression"]),
         (["--reproduse", "out"], ["did you mean --reproduce"]),
         (["--until-fail", "2", "--resume", "out"], ["--until-fail does not go with --resume"]),
+        (["--fail-fast"], ["use -x"]),
+        (["--on", "lab"], ["declares no cluster"]),
     ],
     ids=lambda value: value[0],
 )
@@ -40,3 +42,9 @@ def test_a_wrong_argument_is_explained(tmp_path, monkeypatch, arguments, words):
     with pytest.raises(UserError) as refusal:
         prepare(call.project, options.parse(options.run_parser(call), call, Request("l2"))[0])
     assert [word for word in words if word not in str(refusal.value)] == []
+
+
+def test_every_option_reaches_a_field_of_the_request(tmp_path):
+    parser = options.run_parser(Call(load_project(Project(tmp_path).root), "l2", ()))
+    others = vars(parser.parse_args([])).keys() - vars(Request()).keys()
+    assert others == {"suite", "shard_id", "num_shards", "swap_model"}  # `parse` converts these.

@@ -26,17 +26,16 @@ MADE = made_result(1)
     ],
 )
 def test_a_hidden_argument_must_be_given_again(then, now, is_enough):
-    info = replace(MADE.runs[0].info, pytest_args=("--a", *then.split(), "--b=1"))
+    recorded = ["--a", *then.split(), "--b=1"]
     if is_enough:
-        assert _without_hidden(info, tuple(now.split())) == ["--a", "--b", "1"]
+        assert _without_hidden(recorded, now.split()) == ["--a", "--b", "1"]
     else:
         with pytest.raises(UserError, match="give that argument again"):
-            _without_hidden(info, tuple(now.split()))
+            _without_hidden(recorded, now.split())
 
 
 def test_an_argument_that_is_typed_again_is_not_passed_twice():
-    info = replace(MADE.runs[0].info, pytest_args=("--a", "--b=1"))
-    assert _without_hidden(info, ("--a",)) == ["--b", "1"]
+    assert _without_hidden(["--a", "--b=1"], ["--a"]) == ["--b", "1"]
 
 
 def ran(test, worker, start, **fields):

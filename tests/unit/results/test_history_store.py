@@ -13,7 +13,7 @@ from support.fake_agent_tools import call, load
 from support.made_results import made_result
 from support.projects import Project
 
-from nox_tiers.cli.running.publishing import write_reports
+from nox_tiers.cli.running.folders import write_reports
 from nox_tiers.errors import UserError
 from nox_tiers.results.comparing import compare, heading
 from nox_tiers.results.history import local

@@ -74,20 +74,24 @@ class _Slurm:
     def __init__(self, name: str) -> None:
         self._name, self._asked_at = name, 0.0
         self.states: dict[str, list[str]] = {}  # Each has a job's state, its nodes and a reason.
-        self.problem, self.looks_owed = "", 0
+        self.problem = ""  # If Slurm did not answer when it was last asked, this says why.
+        self.looks_owed = 0  # Slurm must answer this often before we trust that no job is left.
 
     def start(self, script: Path, options: "list[str]") -> str:
         ours = ["--parsable", "--no-requeue", "--job-name=" + self._name, "--output=/dev/null"]
         try:
-            job = _run(["sbatch", *options, *ours, str(script)]).strip().rpartition("\n")[2]
+            printed = _run(["sbatch", *options, *ours, str(script)])
         except OSError as error:
             if "timed out" in str(error):  # Slurm may yet make the job, once it answers again.
                 self.looks_owed = _LOOKS_AFTER_TIMEOUT
             raise
+        # A site's notices may come before the id, and a semicolon and a cluster's name after it.
+        job = printed.strip().rpartition("\n")[2].partition(";")[0]
         self.states[job] = ["PENDING", "", "None"]
         return job
 
     def look(self) -> None:
+        """Bring `states` up to date, unless Slurm was asked a moment ago."""
         if time.monotonic() - self._asked_at < _SLURM_SECONDS:
             return
         command = ["squeue", "--noheader", "--all", "--states=all", "--name=" + self._name]
@@ -96,7 +100,8 @@ class _Slurm:
         except OSError as error:
             self.problem = str(error)
         else:
-            listed = {job: facts for job, *facts in (line.split("|", 3) for line in lines) if facts}
+            rows = (line.split("|", 3) for line in lines)
+            listed = {row[0]: row[1:] for row in rows if len(row) == 4}
             # Slurm forgets a job a few minutes after its end.
             gone = {job: ["FORGOTTEN", "", ""] for job in self.states if job not in listed}
             self.states, self.problem = {**gone, **listed}, ""
@@ -152,11 +157,11 @@ def _run(command: "list[str]") -> str:
 
 
 class Agent:
-    """Each public method is a request. The first is `open`.
+    """Answers nox's requests. Each public method is one of them, and `open` must come first.
 
     A snapshot is the folder `nox-tiers-UID/KEY-NUMBER`, with a `lock`, a `tree`, and a folder for
     the current run. The key stands for one checkout, whose later runs bring the same tree up to
-    date. The number is higher only for runs at the same time.
+    date. The number is 0, unless another run of that checkout is going on at the same time.
     """
 
     def __init__(self) -> None:

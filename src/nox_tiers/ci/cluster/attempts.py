@@ -6,12 +6,14 @@ Slurm's own verdict on a job is never trusted: it reports success for one whose 
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from nox_tiers.ci.cluster.submissions import Submission
 from nox_tiers.errors import RETRY_ELSEWHERE
 from nox_tiers.results.journal import parse_journal
 from nox_tiers.results.outcomes import FAILING
-from nox_tiers.results.result import Ended, Event, Fault, Result, Row, RowKey, RunInfo, Surroundings
+from nox_tiers.results.result import Ended, Fault, Result, Row, RowKey, RunInfo, Surroundings
 from nox_tiers.results.verdict import judge, judge_events
 
 MOST_ATTEMPTS = 3
@@ -24,29 +26,36 @@ _WHAT_SLURM_DID = {
     "PREEMPTED": "was preempted",
     "NODE_FAIL": "lost its node",
 }
+# After one of these, another attempt would end in the same way, or is not wanted.
 _FINAL_STATES = ("CANCELLED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY")
 
 
-# A job writes this to its journal after the rows that it carries from an earlier attempt. It is
-# empty, so that a local --resume finds no checkout that it matches.
+# A job writes this to its journal after the rows that it carries from an earlier attempt. Its
+# digests are empty, so a --resume without --on matches it with no checkout, and carries no pass.
 END_OF_CARRIED_ROWS = Surroundings("", "")
 
 
-def usable_events(journal: bytes) -> list[Event] | None:
-    """Return a journal's events, or None if it was cut short so early that rows may be missing."""
-    events = parse_journal(journal, "a job's journal")
-    return events if END_OF_CARRIED_ROWS in events else None
+class JobJournal(NamedTuple):
+    """The journal of one attempt of a job, and the verdict on it."""
+
+    data: bytes
+    result: Result
+
+
+def usable_journal(data: bytes, name: Path | str) -> JobJournal | None:
+    """Judge a journal, unless it was cut short so early that carried rows may be missing."""
+    events = parse_journal(data, name)
+    return JobJournal(data, judge_events(events)) if END_OF_CARRIED_ROWS in events else None
 
 
 class Attempts:
     """What the attempts of one job have found so far."""
 
-    def __init__(self, name: str, planned: RunInfo, earlier: bytes = b"") -> None:
+    def __init__(self, name: str, planned: RunInfo, earlier: JobJournal | None = None) -> None:
         """`planned` says what the job is to do. `earlier` is its journal from a resumed run."""
         self._name, self._planned = name, planned
         self.count = 0
-        self.journal = earlier  # The next attempt goes on from this.
-        self._events = usable_events(earlier)
+        self.latest = earlier  # The next attempt goes on from this.
         # These are the failures and faults of all attempts. They count even if a later attempt
         # does not meet them, since the user has not asked for reruns.
         self.failures: dict[RowKey, Row] = {}
@@ -54,34 +63,29 @@ class Attempts:
         self._notes: list[str] = []
         self._queued = 0.0
 
-    @property
-    def has_passed_before(self) -> bool:
-        return bool(self._events) and judge_events(self._events or []).status == "passed"
-
     def ended(self, submission: Submission, *, was_stopped: bool = False) -> bool:
-        """Take an attempt's end, and return whether the job should be submitted again.
+        """Record the end of an attempt, and return whether the job should be submitted again.
 
         `was_stopped` says that we have cancelled the job ourselves.
         """
         self.count += 1
         self._queued += submission.queued or 0.0
-        events = usable_events(bytes(submission.journal))
-        if events:
-            self.journal, self._events = bytes(submission.journal), events
-            result = judge_events(events)
+        if journal := usable_journal(bytes(submission.journal), f"the journal of {self._name}"):
+            self.latest, result = journal, journal.result
             self.failures |= {
                 row.key: row for row in result.tests if row.outcome in FAILING and not row.resumed
             }
             self._faults += [fault for fault in result.faults if not fault.retry]
             if not result.runs[0].interrupted:
-                problem = next((fault.message for fault in result.faults if fault.retry), None)
+                # It came to its end. Only a fault of its machine is a reason to run the rest.
+                problems = [fault.message for fault in result.faults if fault.retry]
                 has_more = any(row.outcome == "not_run" for row in result.tests)
-                return bool(problem and has_more and not was_stopped) and self._try_again(
-                    f"said: {problem}"
-                )
+                if problems and has_more and not was_stopped:
+                    return self._try_again(f"said: {problems[0]}")
+                return False
         if was_stopped:
             return False
-        cause, may_help = _why_unfinished(submission, has_begun=bool(events))
+        cause, may_help = _why_unfinished(submission, has_begun=bool(journal))
         if may_help and self._try_again(cause):
             return True
         output = "\n".join(submission.output.strip().splitlines()[-_LINES_OF_OUTPUT:])
@@ -90,19 +94,21 @@ class Attempts:
         return False
 
     def _try_again(self, cause: str) -> bool:
-        event = cause.partition("; ")[0]  # The rest is a remedy.
-        if self.count < MOST_ATTEMPTS:
-            self._notes.append(f"the job {self._name} was submitted again after it {event}")
-        return self.count < MOST_ATTEMPTS
+        """Return whether the job has an attempt left. If it has, note why it needs that."""
+        if self.count >= MOST_ATTEMPTS:
+            return False
+        without_remedy = cause.partition("; ")[0]
+        self._notes.append(f"the job {self._name} was submitted again after it {without_remedy}")
+        return True
 
     def result(self, why_not_run: str) -> Result:
-        """Return the job's result, in which all that it was to do has a row."""
-        latest = judge_events(self._events or [self._planned, Ended(0.0)])
-        rows = {
-            row.key: replace(row, message=why_not_run) if not self._events else row
-            for row in latest.tests
-        }
-        rows |= self.failures
+        """Return the job's result. If it never began, its parts are "not_run", for this reason."""
+        if self.latest:
+            latest = self.latest.result
+            rows = {row.key: row for row in latest.tests} | self.failures
+        else:
+            latest = judge_events([self._planned, Ended(0.0)])
+            rows = {row.key: replace(row, message=why_not_run) for row in latest.tests}
         run = replace(latest.runs[0], interrupted=False, queued=self._queued)
         faults = [*self._faults, *latest.faults]
         notes = [*self._notes, *latest.notes]

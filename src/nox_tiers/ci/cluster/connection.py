@@ -21,18 +21,14 @@ _SSH_OPTIONS = ("-T", "-o", "ServerAliveInterval=10", "-o", "ServerAliveCountMax
 _GOODBYE_SECONDS = 0.1
 
 
-class Disconnected(MachineFault):
-    """The agent is gone. It has cancelled its jobs, or they will stop by themselves."""
-
-
 class Refused(UserError):
     """The cluster could not do what was asked, and has said why."""
 
 
 class Connection:
-    """Sends the agent one request at a time.
+    """Starts the agent, and sends it one request at a time.
 
-    No name or argument of the user's is ever on a command line. They all travel as JSON.
+    The user's names and arguments all travel as JSON, so no shell can misread them.
     """
 
     def __init__(self, cluster: ClusterSpec) -> None:
@@ -59,7 +55,7 @@ class Connection:
             raise UserError(f"{command[0]} cannot be started: {error.strerror}") from None
         try:
             self._exchange(source)
-        except Disconnected:
+        except MachineFault:
             self.close()
             check = f"ssh {cluster.ssh} python3 --version" if cluster.ssh else "bash -lc python3"
             raise MachineFault(
@@ -71,7 +67,10 @@ class Connection:
             raise
 
     def ask(self, request: str, *arguments: object) -> Any:
-        """Call a method of `agent.Agent`, and return its value."""
+        """Call a method of `agent.Agent`, and return its value.
+
+        Raise Refused if the method fails, and MachineFault if the connection has dropped.
+        """
         return self._exchange(json.dumps({"do": request, "with": arguments}).encode() + b"\n")
 
     def _exchange(self, data: bytes) -> Any:
@@ -86,7 +85,10 @@ class Connection:
                     if "error" in answer:
                         raise Refused(f"on {self.cluster.name}: {answer['error']}")
                     return answer["value"]
-        raise Disconnected(f"the connection to {self.cluster.name} has dropped")
+        raise MachineFault(
+            f"the connection to {self.cluster.name} has dropped, so any jobs there will stop; "
+            "run again, with --resume if some had begun"
+        )
 
     def close(self) -> None:
         """End the agent's input. It then cleans up by itself, and ssh ends after it."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
+import signal
 import time
 from collections import Counter
 from collections.abc import Mapping
 
 from nox_tiers.ci.cluster import agent, orders
 from nox_tiers.ci.cluster.attempts import Attempts
-from nox_tiers.ci.cluster.connection import Disconnected, Refused
-from nox_tiers.ci.cluster.jobs import ClusterJob, has_room
+from nox_tiers.ci.cluster.connection import Refused
+from nox_tiers.ci.cluster.jobs import ClusterJob
 from nox_tiers.ci.cluster.relay import Relay
-from nox_tiers.ci.cluster.submissions import Submission, Submissions
+from nox_tiers.ci.cluster.submissions import Submission, Submissions, remedy_for
 from nox_tiers.errors import MachineFault
 from nox_tiers.project.specs import ClusterSpec
 from nox_tiers.results.result import Fault, Result
@@ -22,10 +23,12 @@ _STOP_SECONDS = 15  # Cancelled jobs get this long to finish their journals.
 _QUEUE_IS_FULL = re.compile(r"MaxSubmit|submit limit")
 _SLURM_IS_DOWN = re.compile(r"timed out|Unable to contact|Zero Bytes")
 _MOST_SUBMISSIONS_AT_ONCE = 25  # Between such batches, the jobs are polled.
+# Without Slurm, nothing else limits a host's jobs, and each imports its suite as soon as it starts.
+_CAPACITY_OF_A_HOST = 4
 
 
 class Follower:
-    """Holds a job back only for its `after=` and its group's `capacity`. Slurm does the rest."""
+    """Submits each job as soon as its `after=` and its group's `capacity` allow."""
 
     def __init__(
         self,
@@ -35,10 +38,11 @@ class Follower:
         relay: Relay,
         prefix: str,
     ) -> None:
-        self._cluster, self._attempts, self._prefix = cluster, jobs, prefix
+        self._attempts, self._prefix = jobs, prefix
+        self._usual_capacity = _CAPACITY_OF_A_HOST if cluster.slurm is None else float("inf")
         self._submissions, self._relay = submissions, relay
         self._waiting = list(jobs)
-        self._job_of: dict[Submission, ClusterJob] = {}
+        self._job_of: dict[Submission, ClusterJob] = {}  # These are under way.
         self._unfinished_shards = Counter(job.step for job in jobs)
         self._failed_steps: set[str] = set()
         self._queue_is_full = False
@@ -46,16 +50,22 @@ class Follower:
         self._give_up_at = float("inf")
         self.results: dict[ClusterJob, Result] = {}
         self.faults: list[Fault] = []
+        self.signal: int | None = None  # This is the first signal that interrupted the run.
 
-    def stop(self, reason: str) -> None:
+    def on_signal(self, number: int, _: object) -> None:
+        self.signal = self.signal or number
+        self._stop(f"the run was interrupted by {signal.Signals(number).name}")
+
+    def _stop(self, reason: str) -> None:
         """Cancel all jobs at the next turn. A second call ends the wait for them."""
         self._give_up_at = time.monotonic() + (0 if self._stopped else _STOP_SECONDS)
         self._stopped = self._stopped or reason
 
     def run(self) -> None:
         """Give every job a result, whatever happens to the cluster or to the connection."""
-        for job in [job for job in self._waiting if self._attempts[job].has_passed_before]:
-            self._finish(job)
+        for job, attempts in self._attempts.items():
+            if attempts.latest and attempts.latest.result.status == "passed":
+                self._finish(job)  # It has passed in the run that is resumed.
         try:
             while (self._waiting or self._submissions.under_way) and not self._stopped:
                 self._submit_those_due()
@@ -64,8 +74,7 @@ class Follower:
             while self._submissions.under_way and time.monotonic() < self._give_up_at:
                 self._poll()
         except (MachineFault, Refused) as error:
-            advice = "; its jobs will stop, and --resume goes on" * isinstance(error, Disconnected)
-            self._fail(Fault(f"{error}{advice}", retry=isinstance(error, MachineFault)))
+            self._fail(Fault(str(error), retry=isinstance(error, MachineFault)))
         for submission, job in self._job_of.items():
             self._attempts[job].ended(submission, was_stopped=True)
         for job in self._attempts.keys() - self.results.keys():
@@ -74,7 +83,7 @@ class Follower:
     def _fail(self, fault: Fault) -> None:
         self.faults.append(fault)
         if not self._stopped:
-            self.stop(fault.message.partition("\n")[0])
+            self._stop(fault.message.partition("\n")[0])
 
     def _submit_those_due(self) -> None:
         running = Counter(job.group.name for job in self._job_of.values())
@@ -85,7 +94,8 @@ class Follower:
                 continue
             is_due = not any(self._unfinished_shards[step] for step in job.after)
             may_submit = not (self._stopped or self._queue_is_full) and len(self._job_of) < most
-            if is_due and may_submit and has_room(job, running, self._cluster):
+            has_room = running[job.group.name] < (job.group.capacity or self._usual_capacity)
+            if is_due and may_submit and has_room:
                 self._submit(job)
                 running[job.group.name] += 1
 
@@ -100,17 +110,11 @@ class Follower:
             orders.FORMAT, job.step, job.shard, job.group.name, (*parts,), (*attempts.failures,)
         )
         files = {orders.ORDER: to_json(order).encode()}
-        if attempts.journal:
-            files[orders.EARLIER] = attempts.journal
+        if attempts.latest:
+            files[orders.EARLIER] = attempts.latest.data
         name = f"{job.name}+{attempts.count + 1}"
-        arguments = [
-            "-s",
-            self._prefix + job.tier,
-            "--",
-            "--job-order",
-            path_of(name, orders.ORDER),
-        ]
-        arguments += ["--out", path_of(name, agent.RESULTS)]
+        arguments = ["-s", self._prefix + job.tier, "--", "--out", path_of(name, agent.RESULTS)]
+        arguments += ["--job-order", path_of(name, orders.ORDER)]
         try:
             self._job_of[self._submissions.submit(name, arguments, job.options, files)] = job
             self._waiting.remove(job)
@@ -119,7 +123,8 @@ class Follower:
             if _SLURM_IS_DOWN.search(str(refusal)):
                 self._fail(Fault(f"Slurm does not answer {refusal}; try again later", retry=True))
             elif not self._queue_is_full:
-                self._fail(Fault(f"the job {job.name} was refused {refusal}\n{_remedy(job)}"))
+                problem = f"the job {job.name} was refused {refusal}"
+                self._fail(Fault(f"{problem}\n{remedy_for(job.options)}"))
 
     def _poll(self) -> None:
         if not self._submissions.under_way:
@@ -127,7 +132,7 @@ class Follower:
         over = self._submissions.poll()
         for submission in self._job_of:
             self._relay.update(submission)
-        self._relay.show_states(self._submissions.under_way)
+        self._relay.show_states(self._submissions)
         for submission in over:
             job, self._queue_is_full = self._job_of.pop(submission), False
             if self._attempts[job].ended(submission, was_stopped=bool(self._stopped)):
@@ -136,10 +141,9 @@ class Follower:
             else:
                 self._finish(job, self._stopped or "its job ended before it began to test")
             self._relay.keep_logs(submission, self._submissions.logs_of(submission))
-        for submission, job in self._job_of.items():
-            if submission.is_hopeless and not self._stopped:
-                problem = f"Slurm will never start the job {job.name}: {submission.reason}"
-                self._fail(Fault(f"{problem}\n{_remedy(job)}"))
+        for submission in self._job_of:
+            if submission.why_hopeless and not self._stopped:
+                self._fail(Fault(submission.why_hopeless))
 
     def _finish(self, job: ClusterJob, why_not_run: str = "") -> None:
         result = self.results[job] = self._attempts[job].result(why_not_run)
@@ -147,10 +151,3 @@ class Follower:
         self._unfinished_shards[job.step] -= 1
         if result.status not in ("passed", "over_budget"):
             self._failed_steps.add(job.step)
-
-
-def _remedy(job: ClusterJob) -> str:
-    return (
-        f"It asked for: {' '.join(job.options)}\n"
-        f'Correct the slurm= of its Cluster, or of Hardware("{job.group.name}").'
-    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -14,7 +14,8 @@ from nox_tiers.plan.placing import family_of, size_of
 from nox_tiers.plan.steps import JobStep, in_order, steps_for
 from nox_tiers.project.specs import AS_FOUND, ClusterSpec, HardwareSpec, Project
 
-_CORES_FOR_A_DEVICE = 2
+_CORES_FOR_A_GPU = 2
+_CORES_OF_A_CPU_GROUP = 2
 _ASKS_FOR_GPUS = re.compile(r"(?<!\S)(--gpus|-G|--(gres|tres-per-task)[= ]\S*gpu)")
 _CORE_OPTIONS = ("--cpus-per-", "-c", "--mincpus", "--exclusive")
 
@@ -107,13 +108,9 @@ def sbatch_options(
         has_gres = any(word.partition("=")[0] == "--gres" for word in given)
         ours.append(f"{'--gpus-per-node=' if has_gres else '--gres=gpu:'}{group.devices or 1}")
     if not any(word.startswith(_CORE_OPTIONS) for word in given):  # Slurm's default is one core.
-        of_gpus = _CORES_FOR_A_DEVICE * (group.devices or 1)
-        ours.append(f"--cpus-per-task={of_gpus if group.accelerator else group.devices or 2}")
+        if group.accelerator:
+            cores = _CORES_FOR_A_GPU * (group.devices or 1)
+        else:
+            cores = group.devices or _CORES_OF_A_CPU_GROUP
+        ours.append(f"--cpus-per-task={cores}")
     return (*ours, *given)
-
-
-def has_room(job: ClusterJob, running: Mapping[str, int], cluster: ClusterSpec) -> bool:
-    """Return whether a job may start, if this many of each group's are under way."""
-    # Without Slurm nothing else limits a host's jobs, each of which imports its suite at once.
-    usual = 4 if cluster.slurm is None else float("inf")
-    return running.get(job.group.name, 0) < (job.group.capacity or usual)

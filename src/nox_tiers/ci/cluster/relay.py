@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from nox_tiers.ci.cluster import agent
-from nox_tiers.ci.cluster.submissions import Submission
+from nox_tiers.ci.cluster.submissions import Submission, Submissions
 from nox_tiers.results.journal import parse_journal
 from nox_tiers.results.outcomes import Outcome
 from nox_tiers.results.result import Row, RowKey, RunInfo, Selected
 from nox_tiers.results.terminal.progress import Lines
 from nox_tiers.storage import log_of_job, note_log
 from nox_tiers.units import count_of
-from nox_tiers.wording import listing
 
 _MOST_SHOWN = 10
 
@@ -29,11 +28,10 @@ class Relay:
     def __init__(self, logs: Path, view: Lines) -> None:
         self._logs, self.view, self._board = logs, view, view.board
         self._copied: Counter[str] = Counter()  # This has the bytes written to each file.
-        self._lines: Counter[str] = Counter()
-        self._run_ids: dict[str, str] = {}
+        self._lines: Counter[str] = Counter()  # This has the lines read from each journal.
+        self._run_ids: dict[str, str] = {}  # This has the id of each attempt's run.
         self._selected: set[RowKey] = set()
         self._outcomes: dict[RowKey, Outcome] = {}
-        self._reasons_said: set[str] = set()
 
     def keep(self, name: str, content: bytes | bytearray) -> bytes:
         """Add to a file what `content` has gained since the last call, and return that."""
@@ -46,6 +44,7 @@ class Relay:
         return gained
 
     def keep_logs(self, submission: Submission, logs: Mapping[str, bytes]) -> None:
+        """Write the logs of a job's workers, under names that no other job's logs have."""
         if run_id := self._run_ids.get(submission.name):
             for name, content in logs.items():
                 self.keep(log_of_job(run_id, name), content)
@@ -71,26 +70,20 @@ class Relay:
                 self._outcomes[event.key] = event.outcome
                 self.view.row(event)
 
-    def show_states(self, under_way: Sequence[Submission]) -> None:
+    def show_states(self, submissions: Submissions) -> None:
         """Show where the jobs run and what they last said, and why the others are pending."""
-        pending: dict[str, list[str]] = {}
         lines = []
-        for job in under_way:
-            name = job.name.removesuffix("+1")  # Only a later attempt needs its number.
-            if job.is_waiting:
-                pending.setdefault(job.reason, []).append(name)
-            elif job.state != "PENDING":
+        for job in submissions.under_way:
+            if job.state != "PENDING":
                 last_words = job.files[agent.OUTPUT][-300:].decode(errors="replace")
                 last_line = last_words.strip().rpartition("\n")[2]
                 where = f" on {job.nodes}" if job.nodes else ""
-                lines.append(f"{name}{where}: {last_line or 'starting'}")
+                lines.append(f"{job.shown_name}{where}: {last_line or 'starting'}")
         if len(lines) > _MOST_SHOWN:
             lines = [f"{count_of(len(lines), 'job')} running"]
-        for reason, names in pending.items():
-            lines.append(f"pending in Slurm's queue ({reason}): {listing(names, most=3)}")
-            if reason not in self._reasons_said:
-                self._reasons_said.add(reason)
-                self.view.say(lines[-1])
+        lines += submissions.pending().values()
+        for line in submissions.newly_pending():
+            self.view.say(line)
         for number in range(max(len(lines), len(self._board.waits))):
             self._board.set_wait(str(number), lines[number] if number < len(lines) else None)
         self.view.tick(time.monotonic())

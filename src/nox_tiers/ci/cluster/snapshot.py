@@ -26,14 +26,15 @@ from nox_tiers.wording import listing
 _MOST_FILES, _MOST_BYTES = 200_000, 4 * GIB
 _PIECE_BYTES = 1 << 20
 _HANDOVER_SECONDS = 5  # The run before this one may still be waiting for Slurm to end its jobs.
-_RESUME_SECONDS = 2 * agent.SILENCE_SECONDS  # Its agent may not yet know that it is alone.
+# The agent of a resumed run keeps its copy until it notices that its nox is gone.
+_RESUME_SECONDS = 2 * agent.SILENCE_SECONDS
 
 
 class Copy(NamedTuple):
-    """Which of a cluster's snapshots a run took, and under which name of its own."""
+    """A run's claim on one of the copies of its checkout that a cluster has."""
 
-    number: int
-    run: str
+    number: int  # Runs that go on at the same time get copies with different numbers.
+    run: str  # This is the name by which the cluster knows the run.
 
 
 class Sent(NamedTuple):
@@ -53,6 +54,8 @@ class Sent(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The files to send, as they were when the run began."""
+
     top: Path
     files: Mapping[str, str]  # This has the digest of each file, by its path from `top`.
 
@@ -99,7 +102,8 @@ class Snapshot:
         size = size_sent = 0
         for name, data in self._pieces_of(outdated):
             batch.append((name, self.files[name], agent.pack(data)))
-            if (size := size + len(data)) - size_sent >= _PIECE_BYTES:
+            size += len(data)
+            if size - size_sent >= _PIECE_BYTES:
                 connection.ask("append", batch)
                 batch, size_sent = [], size
         connection.ask("append", batch)
@@ -109,7 +113,8 @@ class Snapshot:
         """Return a snapshot that no other run is using, its folder, and the run before ours."""
         cluster, key = connection.cluster, digest_of([socket.gethostname(), self.top])[:12]
         run = agent.RUN_PREFIX + uuid.uuid4().hex[:12]
-        number, began, has_told = resumed.number if resumed else 0, time.monotonic(), False
+        number = resumed.number if resumed else 0
+        began, has_told = time.monotonic(), False
         while True:
             try:
                 folder, last_run = connection.ask(
@@ -131,7 +136,7 @@ class Snapshot:
             time.sleep(0.2)
 
     def _not_ignored(self, names: Sequence[str]) -> set[str]:
-        # git is asked in the checkout that each name belongs to, which may be a submodule.
+        """Return the names that git does not ignore. Each may belong to a submodule."""
         by_checkout: dict[Path, dict[str, str]] = {}
         for name in names:
             path = self.top / name

@@ -15,6 +15,7 @@ from nox_tiers.ci.cluster.connection import Connection
 from nox_tiers.ci.cluster.snapshot import Sent
 from nox_tiers.errors import MachineFault
 from nox_tiers.storage import JOURNAL
+from nox_tiers.wording import listing
 
 _JOURNAL = f"{agent.RESULTS}/{JOURNAL}"
 _FEW_JOBS, _QUICK_POLL_SECONDS, _POLL_SECONDS = 16, 0.2, 1.0
@@ -33,6 +34,7 @@ class Submission:
     """One job that was handed to the cluster."""
 
     name: str
+    options: Sequence[str] = ()  # These were given to sbatch.
     id: str = ""
     state: str = "PENDING"
     nodes: str = ""
@@ -40,13 +42,17 @@ class Submission:
     submitted_at: float = 0.0
     queued: float | None = None  # It waited this long before it started.
     ended_at: float | None = None  # Slurm first listed it as ended at this time.
-    # These are its files so far, which the agent reads in this order. The job writes its status
-    # last. So if that has been read first, then the other two are complete.
+    # These are its files so far. The job writes its status last, and the agent reads it first. So
+    # once there is a status, the other two files are complete.
     files: dict[str, bytearray] = field(
         default_factory=lambda: {
             name: bytearray() for name in (agent.STATUS, agent.OUTPUT, _JOURNAL)
         }
     )
+
+    @property
+    def shown_name(self) -> str:
+        return self.name.removesuffix("+1")  # Only a later attempt needs its number.
 
     @property
     def journal(self) -> bytearray:
@@ -68,17 +74,29 @@ class Submission:
         return self.state == "PENDING" and self.reason not in ("", "None")
 
     @property
-    def is_hopeless(self) -> bool:
-        return self.is_waiting and bool(_HOPELESS.match(self.reason))
+    def why_hopeless(self) -> str | None:
+        """The message for the user, if the job is pending for a reason that cannot clear."""
+        if not (self.is_waiting and _HOPELESS.match(self.reason)):
+            return None
+        problem = f"Slurm will never start the job {self.shown_name}: {self.reason}"
+        return f"{problem}\n{remedy_for(self.options)}"
 
     def is_over(self, now: float) -> bool:
-        """Return whether nothing more will come. After a signal, only Slurm can say what it was."""
+        """Return whether the job has ended, and all that it wrote has arrived.
+
+        If a signal ended it, this waits for Slurm, which alone knows why that signal was sent.
+        """
         if self.status is not None and self.status < 128:
             return True
         if self.ended_at is None:
             return False
         awaits_files = self.state == "COMPLETED" and self.status is None
         return not awaits_files or now - self.ended_at > _SHARED_DISK_SECONDS
+
+
+def remedy_for(options: Sequence[str]) -> str:
+    """Say what to do about a job whose options Slurm does not accept."""
+    return f"It asked for: {' '.join(options)}\nCorrect the slurm= of its Cluster or its Hardware."
 
 
 class Submissions:
@@ -89,6 +107,7 @@ class Submissions:
         self._connection, self._sent, self._place = connection, sent, place
         self.under_way: list[Submission] = []
         self._slurm_answered_at = time.monotonic()
+        self._reasons_told: set[str] = set()
 
     def path_of(self, *names: str) -> str:
         """Return the path that a file in the run's folder has on the cluster."""
@@ -107,7 +126,7 @@ class Submissions:
         """Start a job that calls nox with these arguments, and has these files in its folder."""
         files = {**(files or {}), "script": self._script(name, arguments)}
         self.write({f"{name}/{file}": data for file, data in files.items()})
-        submission = Submission(name, submitted_at=time.monotonic())
+        submission = Submission(name, options, submitted_at=time.monotonic())
         submission.id = self._connection.ask(
             "start", f"{name}/script", [f"--comment={name}", *options]
         )
@@ -158,6 +177,24 @@ class Submissions:
         over = [job for job in self.under_way if job.is_over(now)]
         self.under_way = [job for job in self.under_way if job not in over]
         return over
+
+    def pending(self) -> dict[str, str]:
+        """Return a line for each reason for which jobs wait in Slurm's queue, by that reason."""
+        names: dict[str, list[str]] = {}
+        for job in self.under_way:
+            if job.is_waiting:
+                names.setdefault(job.reason, []).append(job.shown_name)
+        return {
+            reason: f"pending in Slurm's queue ({reason}): {listing(jobs, most=3)}"
+            for reason, jobs in names.items()
+        }
+
+    def newly_pending(self) -> list[str]:
+        """Return those lines of `pending` whose reasons no earlier call has returned."""
+        pending = self.pending()
+        lines = [line for reason, line in pending.items() if reason not in self._reasons_told]
+        self._reasons_told.update(pending)
+        return lines
 
     def logs_of(self, submission: Submission) -> dict[str, bytes]:
         logs = self._connection.ask("logs", submission.name)

@@ -21,7 +21,7 @@ def ask_each_group(project: Project, cluster: ClusterSpec, arguments: Sequence[s
     groups, snapshot = groups_on(project, cluster), Snapshot.of(project.root)
     if cluster.slurm is None:  # All its groups are then the same host.
         groups = groups[:1]
-    has_failed, said = False, set()
+    has_failed = False
     with closing(Connection(cluster)) as connection:
         sent = snapshot.send(connection)
         submissions = Submissions(connection, sent, place_in_checkout(project.root))
@@ -33,10 +33,8 @@ def ask_each_group(project: Project, cluster: ClusterSpec, arguments: Sequence[s
                 output = job.output.strip() or f"It left no output, and ended as {job.state}."
                 show(f"{job.name}, on {cluster.name}:\n{indented(output, '  ')}\n")
             for job in submissions.under_way:
-                if job.is_hopeless:
-                    remedy = "correct the slurm= of its Cluster or its Hardware"
-                    raise UserError(f"Slurm will never start {job.name}: {job.reason}; {remedy}")
-                if job.is_waiting and (job, job.reason) not in said:
-                    said.add((job, job.reason))
-                    warn(f"pending in Slurm's queue ({job.reason}): {job.name}")
+                if job.why_hopeless:
+                    raise UserError(job.why_hopeless)
+            for line in submissions.newly_pending():
+                warn(line)
     return int(has_failed)

@@ -1,4 +1,4 @@
-"""One job of a run with --on, where it runs: an ordinary run of the parts in its order."""
+"""Running one job of `--on` on its node. An order, which is a file, says which parts it has."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from nox_tiers.ci.cluster.snapshot import differing_files
 from nox_tiers.cli.running.coverage import join_coverage
 from nox_tiers.cli.running.folders import RunFolder
 from nox_tiers.cli.running.publishing import print_sections
-from nox_tiers.cli.running.resuming import check_carried_passes, with_carried_rows
+from nox_tiers.cli.running.resuming import carry_forward, check_carried_passes
 from nox_tiers.cli.running.runner import describe, execute
-from nox_tiers.errors import UserError
+from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.host.inventory import find_machine
+from nox_tiers.plan import fit
 from nox_tiers.plan.job import Job, Request
 from nox_tiers.plan.placing import place
 from nox_tiers.plan.resolving import jobs_of
@@ -25,7 +26,6 @@ from nox_tiers.plan.run_plan import Plan
 from nox_tiers.project.specs import Project
 from nox_tiers.results.journal import read_journal
 from nox_tiers.results.result import Fault, Row
-from nox_tiers.results.resuming import to_resume
 from nox_tiers.results.terminal.progress import Lines
 from nox_tiers.results.verdict import exit_status, judge_events
 from nox_tiers.storage import read_json
@@ -60,8 +60,7 @@ def run_order(project: Project, request: Request, file: Path, folder: RunFolder)
     carried: list[Row | Fault] = []
     if (journal := file.with_name(orders.EARLIER)).exists():
         earlier = judge_events(read_journal(journal))
-        carried = to_resume(earlier, info, project.root, "its last attempt", change=None)
-        plan = with_carried_rows(plan, earlier, [row for row in carried if isinstance(row, Row)])
+        plan, carried = carry_forward(plan, info, earlier, "its last attempt")
     out = folder.claim()
     os.environ["COVERAGE_FILE"] = str(out / ".coverage")  # Other jobs share the checkout.
     first_events = [*carried, END_OF_CARRIED_ROWS]
@@ -87,12 +86,16 @@ def _plan(project: Project, named: Request, order: orders.Order, shared: orders.
         step=order.step,
         on=shared.cluster,
     )
-    machine = find_machine(os.environ)
+    machine, jobs = find_machine(os.environ), _jobs_in(order, project, request)
+    if shortfall := fit.shortfall(jobs[0].hardware, machine):
+        remedy = f'correct Hardware("{order.hardware}"), or what its slurm= asks for'
+        causes = filter(None, [shortfall, machine.unreadable, *machine.notes])
+        raise MachineFault("; ".join([*causes, remedy]))
     return Plan(
         project,
         request,
         machine,
-        place(_jobs_in(order, project, request), machine, named=True),
+        place(jobs, machine, named=True),
         committed=shared.timings,
         seeds=shared.seeds,
         final_failures=frozenset(order.final_failures),
@@ -100,6 +103,7 @@ def _plan(project: Project, named: Request, order: orders.Order, shared: orders.
 
 
 def _jobs_in(order: orders.Order, project: Project, request: Request) -> list[Job]:
+    """Return the jobs of the order, as sessions/ declares them on this machine."""
     assert request.tier
     missing, jobs = {(part.suite, part.index): part for part in order.parts}, []
     for job in jobs_of(project, project.tiers[request.tier], request.pytest_args):
@@ -111,10 +115,7 @@ def _jobs_in(order: orders.Order, project: Project, request: Request) -> list[Jo
             if (ordered := missing.pop((job.suite.name, part.index), None))
         ]
         if parts:
-            # Without its cluster, a group that does not fit this node is not told to try --on.
-            jobs.append(
-                replace(job, parts=tuple(parts), hardware=replace(job.hardware, cluster=None))
-            )
+            jobs.append(replace(job, parts=tuple(parts)))
     if missing:
         raise UserError(
             f"sessions/ declares other parts for {min(missing)[0]} on the cluster than on your "

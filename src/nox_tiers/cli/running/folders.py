@@ -1,4 +1,4 @@
-"""The folder that a run writes to: choosing it, emptying it, and deleting old ones."""
+"""The folder that a run writes to: choosing it, writing its reports, and deleting old ones."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nox_tiers.cli.arguments import COLLECT_ONLY, value_given
-from nox_tiers.cli.running.publishing import write_reports
 from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.host.processes import presence
 from nox_tiers.project.paths import slug
 from nox_tiers.project.specs import STATE_FOLDER
 from nox_tiers.results.folders import read_folder
-from nox_tiers.results.result import Fault
+from nox_tiers.results.junit import junit_xml
+from nox_tiers.results.page.document import report_html
+from nox_tiers.results.result import Fault, Result
 from nox_tiers.results.verdict import judge
 from nox_tiers.run.messages import COVERAGE_OPTIONS
 from nox_tiers.secrets.hiding import known_secrets
@@ -91,7 +92,10 @@ class RunFolder:
         return _runs(self._root) / name
 
     def own_folder_in(self, earlier: Path) -> Path:
-        """Return this session's folder in the --out of an earlier call with several sessions."""
+        """Return the folder to resume, given the --out of an earlier call of nox.
+
+        If that call had several sessions, each but the first has a folder inside its --out.
+        """
         inner = earlier / self._session
         return inner if not self._is_first_session and inner.is_dir() else earlier
 
@@ -164,6 +168,24 @@ class RunFolder:
             reason = fault.message.partition("\n")[0]
             failed = replace(earlier, status="error", reason=reason, faults=(fault,))
             write_reports(failed, self._path)
+
+
+def write_reports(result: Result, folder: Path, junit_copy: Path | None = None) -> None:
+    """Write result.json, report.html and junit.xml, and the copy that --junitxml asks for."""
+    refuse_to_replace_others(folder, (RESULT, PAGE, JUNIT))
+    try:
+        write_whole(folder / RESULT, to_json(result) + "\n")
+        write_whole(folder / PAGE, report_html(result))
+        xml = junit_xml(result)
+        write_whole(folder / JUNIT, xml)
+        if junit_copy:
+            # Write it in place, as pytest does, because it may be a link, a device or a mount.
+            junit_copy.parent.mkdir(parents=True, exist_ok=True)
+            junit_copy.write_text(xml, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise MachineFault(
+            f"cannot write the report: {error}; free some space, or give another --out"
+        ) from None
 
 
 def empty_folder(folder: Path) -> None:

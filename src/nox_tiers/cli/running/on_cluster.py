@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import os
-import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nox_tiers.ci.cluster import orders
-from nox_tiers.ci.cluster.attempts import Attempts, usable_events
+from nox_tiers.ci.cluster.attempts import Attempts, JobJournal, usable_journal
 from nox_tiers.ci.cluster.connection import Connection
 from nox_tiers.ci.cluster.following import Follower
 from nox_tiers.ci.cluster.jobs import ClusterJob, groups_on, plan_jobs, without_counterparts
 from nox_tiers.ci.cluster.relay import Relay
 from nox_tiers.ci.cluster.snapshot import Copy, Snapshot
 from nox_tiers.ci.cluster.submissions import Submissions
-from nox_tiers.cli.running.folders import RunFolder, prune_run_folders
-from nox_tiers.cli.running.preparing import empty_selections, is_narrowed, wanted_of
-from nox_tiers.cli.running.publishing import print_summary, view_for, write_reports
-from nox_tiers.cli.running.runner import describe, secrets_of
+from nox_tiers.cli.running.folders import RunFolder
+from nox_tiers.cli.running.preparing import empty_selections, is_narrowed, keep_wanted
+from nox_tiers.cli.running.publishing import publish, view_for
+from nox_tiers.cli.running.runner import describe, restoring_signals, secrets_of
 from nox_tiers.errors import UserError
 from nox_tiers.host.machine import Machine
-from nox_tiers.plan.estimates import by_group
 from nox_tiers.plan.job import Job, Placement, Request
 from nox_tiers.plan.placing import select_jobs
 from nox_tiers.plan.run_plan import Plan
@@ -34,9 +32,7 @@ from nox_tiers.project.checkout import Checkout
 from nox_tiers.project.git import place_in_checkout
 from nox_tiers.project.specs import ClusterSpec, Project
 from nox_tiers.results.conditions import digest_of, significant_arguments
-from nox_tiers.results.history import local
 from nox_tiers.results.history.access import read_snapshot
-from nox_tiers.results.history.last_failed import remember_failed
 from nox_tiers.results.joining import merge
 from nox_tiers.results.journal import Journal
 from nox_tiers.results.owners import with_owners
@@ -44,8 +40,8 @@ from nox_tiers.results.result import Ended, Fault, Result, Row, RunInfo
 from nox_tiers.results.resuming import NOT_CARRIED
 from nox_tiers.results.terminal.log import Log
 from nox_tiers.results.terminal.progress import Board
-from nox_tiers.results.verdict import exit_status, judge_events
-from nox_tiers.run.executors.loop import SIGNALS
+from nox_tiers.results.verdict import judge_events
+from nox_tiers.run.executors.loop import catch_signals
 from nox_tiers.seeds import FIRST_SEEDS
 from nox_tiers.storage import read_json, read_limited, to_json
 from nox_tiers.terminal_text import show, warn
@@ -57,7 +53,7 @@ class ClusterPlan:
     """What a call with --on has its cluster do."""
 
     cluster: ClusterSpec
-    plan: Plan  # Its placements have no devices, and its timings are all in `committed`.
+    plan: Plan  # Its placements have no devices, and `committed` has all of its timings.
     jobs: Sequence[ClusterJob]
 
     @property
@@ -81,38 +77,34 @@ class ClusterPlan:
 def plan_for_cluster(
     project: Project, request: Request, earlier: orders.Record | None = None
 ) -> ClusterPlan:
+    """Return the jobs to submit. With the record of an `earlier` run, split them as it did."""
     assert request.on
     cluster = project.clusters[request.on]
     groups = groups_on(project, cluster)
-    wanted = wanted_of(
-        without_counterparts(select_jobs(project, request), groups), project, request
-    )
-    there = [job for job in wanted.jobs if job.hardware in groups]
-    if wanted.jobs and not there:
+    not_there = f"its hardware group is not in the cluster {cluster.name}"
+    placements = [
+        Placement(job, (), None if job.hardware in groups else not_there)
+        for job in without_counterparts(select_jobs(project, request), groups)
+    ]
+    plan, _ = keep_wanted(Plan(project, request, Machine((), (), 0), placements))
+    there = [placed.job for placed in plan.placements if not placed.unavailable]
+    if plan.placements and not there:
         raise UserError(
             f"no selected suite runs on a group in {cluster.name}; leave out --on, or give "
-            f'Hardware("{wanted.jobs[0].hardware.name}") cluster="{cluster.name}"'
+            f'Hardware("{plan.placements[0].job.hardware.name}") cluster="{cluster.name}"'
         )
-    timings = earlier.timings if earlier else _all_timings(project)
-    estimates = by_group(timings)
+    if earlier:
+        plan = replace(plan, committed=earlier.timings, seeds=earlier.seeds)
+    else:
+        plan = replace(plan, committed=_all_timings(project), seeds=FIRST_SEEDS)
 
     def shards(step: JobStep) -> int:
         if earlier:
             return earlier.shards.get(step.name, 1)
-        return 1 if wanted.last_failed or is_narrowed(request) else step.shards(project, estimates)
+        if plan.last_failed or is_narrowed(request):
+            return 1
+        return step.shards(project, plan.estimates)
 
-    not_there = f"its hardware group is not in the cluster {cluster.name}"
-    plan = Plan(
-        project,
-        request,
-        Machine((), (), 0),
-        [Placement(job, (), None if job in there else not_there) for job in wanted.jobs],
-        committed=timings,
-        seeds=earlier.seeds if earlier else FIRST_SEEDS,
-        last_failed=wanted.last_failed,
-        held=wanted.held,
-        held_jobs=wanted.held_jobs,
-    )
     return ClusterPlan(cluster, plan, plan_jobs(project, cluster, there, shards))
 
 
@@ -126,7 +118,7 @@ def _all_timings(project: Project) -> Timings:
 
 def run_on_cluster(project: Project, request: Request, folder: RunFolder) -> int:
     """Run the request's jobs on its cluster, and return the exit status."""
-    earlier, journals = None, dict[str, bytes]()
+    earlier, journals = None, dict[str, JobJournal]()
     if request.resume:
         earlier, journals = _read_earlier(folder.own_folder_in(request.resume))
     else:
@@ -151,39 +143,41 @@ def run_on_cluster(project: Project, request: Request, folder: RunFolder) -> int
         relay = Relay(out / "logs", view_for(request)(Board()))
         relay.keep(orders.RECORD, to_json(_record(planned, snapshot, sent.copy)).encode())
         for name, journal in journals.items():
-            relay.keep(f"{name}+0.jsonl", journal)
+            relay.keep(f"{name}+0.jsonl", journal.data)
         attempts = {
-            job: Attempts(job.name, _info_of(job, planned, checkout), journals.get(job.name, b""))
+            job: Attempts(job.name, _info_of(job, planned, checkout), journals.get(job.name))
             for job in planned.jobs
         }
         follower = Follower(cluster, attempts, submissions, relay, request.prefix)
-        # Until result.json is written, this journal makes `report` find an unfinished run.
         with (
-            Journal(out, secrets_of(planned.plan)) as own,
-            _catching_signals(follower.stop) as caught,
+            Journal(out, secrets_of(planned.plan)) as own_journal,
+            restoring_signals(lambda: follower.signal),
         ):
-            own.write(describe(planned.plan, checkout))
+            catch_signals(follower.on_signal)
+            # Until result.json is written, this journal makes `report` find an unfinished run.
+            own_journal.write(describe(planned.plan, checkout))
             with closing(relay.view):
                 follower.run()
             connection.close()
-            result = _joined(planned, checkout, follower, is_interrupted=bool(caught))
-            _publish(result, planned, follower.results, out)
-    return 128 + caught[0] if caught else exit_status(result)
+            result = _joined(planned, checkout, follower)
+            status = publish(result, planned.plan, out, Log(), of_jobs=follower.results.values())
+    return 128 + follower.signal if follower.signal else status
 
 
-def _read_earlier(folder: Path) -> tuple[orders.Record, dict[str, bytes]]:
+def _read_earlier(folder: Path) -> tuple[orders.Record, dict[str, JobJournal]]:
     """Return the record of the run to resume, and the latest usable journal of each of its jobs."""
     if not (file := folder / "logs" / orders.RECORD).exists():
         raise UserError(f"{folder} has no run with --on; leave out --resume, or leave out --on")
     record = read_json(file, orders.Record, newest=orders.FORMAT, remedy="leave out --resume")
     journals = {}
     for path in sorted(file.parent.glob("*+[0-9].jsonl")):
-        if usable_events(journal := read_limited(path)):
+        if journal := usable_journal(read_limited(path), path):
             journals[path.name.rpartition("+")[0]] = journal
     return record, journals
 
 
 def _refuse_other_run(earlier: orders.Record, planned: ClusterPlan, snapshot: Snapshot) -> None:
+    """Refuse to resume a run that had another cluster, working tree or command line."""
     for has_changed, cause in (
         (earlier.cluster != planned.cluster.name, f"it ran on {earlier.cluster}"),
         (earlier.tree != snapshot.digest, "files in the working tree have changed"),
@@ -231,38 +225,17 @@ def _shared(planned: ClusterPlan, snapshot: Snapshot, checkout: Checkout) -> ord
 
 
 def _info_of(job: ClusterJob, planned: ClusterPlan, checkout: Checkout) -> RunInfo:
-    """Return the start of the journal that stands for a job which never wrote one."""
+    """Describe what a job is to do, so that it has rows even if it never writes a journal."""
     request = replace(planned.plan.request, step=job.step, shard=job.shard)
     placements = [Placement(member, ()) for member in job.members]
     plan = replace(planned.plan, request=request, placements=placements, held=(), held_jobs=())
     return replace(describe(plan, checkout), addopts="")
 
 
-@contextmanager
-def _catching_signals(stop: Callable[[str], None]) -> Iterator[list[int]]:
-    """Call `stop` for each signal within the block, and yield the list of their numbers."""
-    caught: list[int] = []
-
-    def on_signal(number: int, _: object) -> None:
-        caught.append(number)
-        stop(f"the run was interrupted by {signal.Signals(number).name}")
-
-    usual = {number: signal.getsignal(number) for number in SIGNALS}
-    for number, handler in usual.items():
-        if not (number == signal.SIGHUP and handler == signal.SIG_IGN):  # That would be nohup.
-            signal.signal(number, on_signal)
-    try:
-        yield caught
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-
-def _joined(
-    planned: ClusterPlan, checkout: Checkout, follower: Follower, *, is_interrupted: bool
-) -> Result:
+def _joined(planned: ClusterPlan, checkout: Checkout, follower: Follower) -> Result:
     """Return one verdict on the jobs' results, and on what was held or is unavailable."""
     plan, results = planned.plan, [follower.results[job] for job in planned.jobs]
+    is_interrupted = follower.signal is not None
     unavailable = [placed for placed in plan.placements if placed.unavailable]
     if unavailable or plan.held or is_interrupted:
         info = describe(replace(plan, placements=unavailable), checkout)
@@ -274,35 +247,12 @@ def _joined(
             for index, label in job.parts.items()
         ]
         results.append(judge_events([info, *rows, Ended(0.0, is_interrupted)]))
-    hide = secrets_of(plan).hide
-    faults = [replace(fault, message=hide(fault.message)) for fault in follower.faults]
+    secrets = secrets_of(plan)
+    faults = [replace(fault, message=secrets.hide(fault.message)) for fault in follower.faults]
     if not faults and all(result.status == "passed" for result in follower.results.values()):
-        faults += map(Fault, _empty_selections(plan, results))
+        # The rows' ids have their secrets hidden, so the paths need the same spelling.
+        request = replace(plan.request, paths=tuple(map(secrets.hide_in_id, plan.request.paths)))
+        keys = (row.key for result in results for row in result.tests)
+        faults += map(Fault, empty_selections(replace(plan, request=request), keys))
     absent = {job.suite.name for job in planned.elsewhere} | {job.suite for job in plan.held_jobs}
     return with_owners(merge(results, faults, held_suites=absent), plan.project, None)
-
-
-def _empty_selections(plan: Plan, results: Sequence[Result]) -> Iterator[str]:
-    jobs = (placed.job for placed in plan.placements)
-    prerequisites = {
-        (*job.key, part.index) for job in jobs for part in job.parts if part.prerequisite
-    }
-    rows = (row for result in results for row in result.tests)
-    ids = [row.id for row in rows if row.key[1:] not in prerequisites]
-    # The rows' ids have their secrets hidden, so the paths need the same spelling.
-    paths = tuple(map(secrets_of(plan).hide_in_id, plan.request.paths))
-    plan = replace(plan, request=replace(plan.request, paths=paths))
-    return empty_selections(plan, ids, ran_prerequisites=bool(prerequisites))
-
-
-def _publish(
-    result: Result, planned: ClusterPlan, by_job: Mapping[ClusterJob, Result], out: Path
-) -> None:
-    plan, root = planned.plan, planned.plan.project.root
-    write_reports(result, out, plan.request.junit_copy)
-    print_summary(result, out, Log())
-    learning.learn(root, result)
-    local.keep(root, result)
-    for of_job in by_job.values():
-        remember_failed(root, of_job, was_lf=bool(plan.last_failed))
-    prune_run_folders(root)

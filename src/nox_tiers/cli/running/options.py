@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import get_args
 
@@ -36,102 +36,106 @@ def selection_parser(call: Call, description: str | None) -> Parser:
         epilog="Paths and test ids narrow the run. All other options go to pytest, and so does "
         "everything after a second --.",
     )
-    parser.add_argument("--tier", metavar="NAME", help="default: the first tier that applies")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--tier", metavar="NAME", help="default: the first tier that applies")
+    add(
         "--suite",
         metavar="NAME",
         action="append",
         default=[],
         help="only this suite, with those that it includes; may be repeated",
     )
-    parser.add_argument(
-        "--hardware", metavar="NAME", help="only this group, which this machine must match"
-    )
-    parser.add_argument(
+    add("--hardware", metavar="NAME", help="only this group, which this machine must match")
+    add(
         "--changed",
         metavar="BASE",
         nargs="?",
         const="",
         help="only suites that changes since BASE affect; default: the main branch",
     )
-    parser.add_argument(
+    add(
         "--select",
         type=str.lower,
         choices=[*get_args(Select), ""],  # A generated workflow may pass an empty value.
         metavar="HOW",
         help="paths, usage or shadow; overrides the tier's select=. usage needs no --changed",
     )
-    parser.add_argument(
-        "--shard-id", metavar="I", type=int, help="the shard to run, counted from 0"
-    )
-    parser.add_argument("--num-shards", metavar="N", type=int, help="how many shards there are")
+    add("--shard-id", metavar="I", type=int, help="the shard to run, counted from 0")
+    add("--num-shards", metavar="N", type=int, help="how many shards there are")
     parser.add_cluster()
     return parser
 
 
 def run_parser(call: Call) -> Parser:
     parser = selection_parser(call, "Run tests on this machine's devices.")
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--out",
         metavar="DIR",
         type=Path,
         help="where the results go; default: a new folder in .nox-tiers/runs",
     )
-    parser.add_argument(
-        "--resume", metavar="DIR", type=Path, help="run only what did not pass in that run"
-    )
-    parser.add_argument(
+    add("--resume", metavar="DIR", type=Path, help="run only what did not pass in that run")
+    add(
         "--reproduce",
         metavar="DIR",
         type=Path,
         help="repeat that run's workers and order; with a test id, only its worker up to that test",
     )
-    parser.add_argument(
+    add(
         "--find-polluter",
         action="store_true",
         help="with a test id and --reproduce: find the earlier tests that break it",
     )
-    parser.add_argument(
-        "--until-fail", metavar="N", type=int, help="run up to N times, until a test fails"
+    add("--until-fail", metavar="N", type=int, help="run up to N times, until a test fails")
+    add("--serial", action="store_true", help="one process at a time, without xdist")
+    add(
+        "--lf",
+        "--last-failed",
+        dest="last_failed",
+        action="store_true",
+        help="only what failed last time",
     )
-    parser.add_argument(
-        "--serial", action="store_true", help="one process at a time, without xdist"
+    add(
+        *COLLECT_ONLY, dest="collect_only", action="store_true", help="list the tests, and run none"
     )
-    parser.add_argument(
-        "--lf", "--last-failed", action="store_true", help="only what failed last time"
+    add(
+        "--junitxml",
+        "--junit-xml",
+        dest="junit_copy",
+        metavar="FILE",
+        type=Path,
+        help="also write junit.xml here",
     )
-    parser.add_argument(*COLLECT_ONLY, action="store_true", help="list the tests, and run none")
-    parser.add_argument(
-        "--junitxml", "--junit-xml", metavar="FILE", type=Path, help="also write junit.xml here"
-    )
-    parser.add_argument(
+    add(
         "--step",
         metavar="KEY",
         help="for generated steps: lets an empty job pass, since `report` judges the tier",
     )
-    parser.add_argument(
+    add(
         "--swap-model",
         metavar="A=B",
         action="append",
+        default=[],
         help="try the declared model B wherever a test would get A",
     )
-    parser.add_argument(
-        "--fail-fast", action="store_true", help="with --step: stop when another step has failed"
-    )
-    parser.add_argument(
-        "--record-usage", action="store_true", help="record the functions and files of each test"
-    )
+    add("--fail-fast", action="store_true", help="with --step: stop when another step has failed")
+    add("--record-usage", action="store_true", help="record the functions and files of each test")
     parser.add_checkout()
-    parser.add_argument(
+    add(
         "--snapshot",
         metavar="NAME",
         help="for generated steps: the snapshot of the history that all shards read",
     )
-    parser.add_argument(
+    add(
         "--build-seed", metavar="N", help="for generated steps: the seed that a build's steps share"
     )
-    parser.add_argument(
-        "--job-order", metavar="FILE", type=Path, help="for the jobs that --on submits: what to run"
+    add(
+        "--job-order",
+        dest="order",
+        metavar="FILE",
+        type=Path,
+        help="for the jobs that --on submits: what to run",
     )
     return parser
 
@@ -143,7 +147,6 @@ def parse(parser: Parser, call: Call, named: Request) -> tuple[Request, argparse
     """
     ours, paths, theirs = _split_arguments(parser, call.arguments)
     options = parser.parse_args(ours)
-    given = vars(options)  # The parser of `plan` lacks the options that only a run has.
     _, marks, keywords = split_filters(theirs)
     for expression in (*marks, *keywords):
         try:
@@ -152,55 +155,41 @@ def parse(parser: Parser, call: Call, named: Request) -> tuple[Request, argparse
             parser.error(
                 f'"{expression}" is not a -k or -m expression; join words with and, or, not'
             )
+    # An option whose `dest` is the name of a field gives that field its value.
+    names = {field.name for field in fields(Request)}
+    given = Request(**{name: value for name, value in vars(options).items() if name in names})
     debugging = any(word in ("--pdb", "--trace") for word in theirs)
-    if given.get("fail_fast") and not given.get("step"):
-        parser.error(
-            "--fail-fast is for the steps of a pipeline; to stop at a failure here, use -x"
-        )
-    request = Request(
-        tier=_agreed("--tier", named.tier, options.tier),
-        suites=_suites(call.project, named, options.suite),
-        hardware=_agreed("--hardware", named.hardware, options.hardware),
-        paths=tuple(
-            spelled
-            for path in paths
-            for spelled in ids_in_cells(_checked_path(call.project, path), call.project.suites)
-        ),
+    project, swaps = call.project, getattr(options, "swap_model", ())  # `plan` lacks that option.
+    checked = (_checked_path(project, path) for path in paths)
+    request = replace(
+        given,
+        tier=_agreed("--tier", named.tier, given.tier),
+        suites=_suites(project, named, options.suite),
+        hardware=_agreed("--hardware", named.hardware, given.hardware),
+        is_of_tier=bool(named.tier),
+        paths=tuple(test for path in checked for test in ids_in_cells(path, project.suites)),
         pytest_args=tuple(theirs),
         shard=_shard(options.shard_id, options.num_shards),
-        out=given.get("out"),
-        resume=given.get("resume"),
-        reproduce=given.get("reproduce"),
-        find_polluter=given.get("find_polluter", False),
-        until_fail=given.get("until_fail"),
-        serial=debugging or given.get("serial", False),
+        select=given.select or None,
+        serial=given.serial or debugging,
         debugging=debugging,
-        collect_only=given.get("co", False),
-        last_failed=given.get("lf", False),
-        junit_copy=given.get("junitxml"),
-        swaps=dict(_swap(call.project, swap) for swap in given.get("swap_model") or ()),
-        changed=options.changed,
-        select=options.select or None,
-        record_usage=given.get("record_usage", False),
-        step=given.get("step"),
-        fail_fast=given.get("fail_fast", False),
-        is_of_tier=bool(named.tier),
-        snapshot=given.get("snapshot"),
-        build_seed=given.get("build_seed"),
-        checkout=given.get("checkout"),
-        on=options.on,
-        order=given.get("job_order"),
+        swaps=dict(_swap(project, swap) for swap in swaps),
         no_venv=call.no_venv,
         prefix=call.prefix,
     )
-    request = _with_late_paths(call.project, request)
-    _check_repeats(request)
-    _check_cluster(call.project, request)
+    request = _with_late_paths(project, request)
+    if request.on is not None:
+        cluster_named(project, request.on)
+    _check_combinations(request)
     return request, options
 
 
-def _check_repeats(request: Request) -> None:
-    """Refuse a wrong use of --until-fail, --reproduce or --find-polluter."""
+def _check_combinations(request: Request) -> None:
+    """Refuse an option that lacks another which it needs, or that does not go with another."""
+    if request.fail_fast and not request.step:
+        raise UserError(
+            "--fail-fast is for the steps of a pipeline; to stop at a failure here, use -x"
+        )
     if request.find_polluter and not (request.reproduce and request.paths):
         raise UserError(
             "--find-polluter needs a test and the run in which it failed: "
@@ -208,41 +197,36 @@ def _check_repeats(request: Request) -> None:
         )
     if request.until_fail is not None and request.until_fail < 1:
         raise UserError(f"--until-fail {request.until_fail} would run nothing; give 1 or more")
-    others = {
+    for_one_real_run = {
         "--resume": request.resume,
         "--step": request.step,
         "--record-usage": request.record_usage,
     }
     if request.until_fail:
-        _refuse_beside("--until-fail", others | {"--find-polluter": request.find_polluter})
+        _refuse_beside("--until-fail", for_one_real_run)
+        _refuse_beside("--until-fail", {"--find-polluter": request.find_polluter})
     if request.reproduce:
-        choosing = {
+        choosing_tests = {
             "--lf": request.last_failed,
             "--changed": request.changed is not None,
             "--select": request.select,
             "--shard-id": request.shard.total > 1,
             "-k or -m": any(split_filters(request.pytest_args)[1:]),
         }
-        _refuse_beside("--reproduce", others | choosing)
-
-
-def _check_cluster(project: Project, request: Request) -> None:
-    """Refuse what needs this machine's terminal or records, and so cannot run on a cluster."""
-    if request.on is None:
-        return
-    cluster_named(project, request.on)
-    only_here = {
-        "--collect-only": request.collect_only,
-        "--pdb or --trace": request.debugging,
-        "--reproduce": request.reproduce,
-        "--until-fail": request.until_fail,
-        "--swap-model": request.swaps,
-        "--record-usage": request.record_usage,
-        f"--select {request.select}": request.select not in (None, "paths"),
-        "--shard-id": request.shard.total > 1,
-        "--step": request.step,
-    }
-    _refuse_beside("--on", only_here)
+        _refuse_beside("--reproduce", for_one_real_run | choosing_tests)
+    if request.on:
+        needing_this_machine = {
+            "--collect-only": request.collect_only,
+            "--pdb or --trace": request.debugging,
+            "--reproduce": request.reproduce,
+            "--until-fail": request.until_fail,
+            "--swap-model": request.swaps,
+            "--record-usage": request.record_usage,
+            f"--select {request.select}": request.select not in (None, "paths"),
+            "--shard-id": request.shard.total > 1,
+            "--step": request.step,
+        }
+        _refuse_beside("--on", needing_this_machine)
 
 
 def _refuse_beside(option: str, others: Mapping[str, object]) -> None:
@@ -280,7 +264,8 @@ def _split_arguments(
     theirs: list[str] = []
     words = deque(arguments)
     while words:
-        name = (word := words.popleft()).partition("=")[0]
+        word = words.popleft()
+        name = word.partition("=")[0]
         if word == "--":
             theirs += words
             break
@@ -320,6 +305,7 @@ def _agreed(option: str, of_session: str | None, given: str | None) -> str | Non
 
 
 def _suites(project: Project, named: Request, given: Sequence[str]) -> tuple[str, ...]:
+    """Return the suites to run. In a suite's session, --suite may name only what that includes."""
     for session in named.suites:
         members = with_included(session, suites_of(project))
         if outside := [name for name in given if name not in members]:
@@ -339,10 +325,8 @@ def _checked_path(project: Project, written: str) -> str:
     path = values.path(written)
     if path.startswith("/"):
         file = Path(file_of(path))
-        path = (
-            os.path.relpath(file.parent.resolve() / file.name, project.root)
-            + path[len(str(file)) :]
-        )
+        relative = os.path.relpath(file.parent.resolve() / file.name, project.root)
+        path = relative + path.removeprefix(str(file))
     if not checks.exists(project.root, file_of(path)):
         raise UserError(
             f'"{written}" matches nothing; {checks.nearest(project.root, file_of(path))}'

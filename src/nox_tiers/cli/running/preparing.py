@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from nox_tiers.errors import UserError
 from nox_tiers.host.environments.pythons import why_missing
@@ -14,7 +13,7 @@ from nox_tiers.host.machine import Machine
 from nox_tiers.plan.changes.changed_files import USUAL_BASES
 from nox_tiers.plan.changes.decisions import Changes
 from nox_tiers.plan.changes.ownership import changes_since, ignore_for
-from nox_tiers.plan.job import Job, JobKey, Placement, Request
+from nox_tiers.plan.job import Job, Placement, Request
 from nox_tiers.plan.narrowing import narrow, narrow_to_failed, with_what_comes_first
 from nox_tiers.plan.placing import place, select_jobs
 from nox_tiers.plan.resolving import split_filters
@@ -25,30 +24,22 @@ from nox_tiers.project.paths import covers, file_of
 from nox_tiers.project.specs import Project
 from nox_tiers.results.history.access import read_snapshot
 from nox_tiers.results.history.last_failed import read_failed
+from nox_tiers.results.result import RowKey
 from nox_tiers.terminal_text import is_in_ci, one_line, table, warn
 from nox_tiers.usage.selecting import Selector
 from nox_tiers.wording import listing
 
 
-class Wanted(NamedTuple):
-    """The jobs that are left by paths, -k, -m, --lf and --changed. `Plan` explains the fields."""
-
-    jobs: list[Job]
-    last_failed: tuple[str, ...]
-    held: tuple[str, ...]
-    held_jobs: tuple[JobKey, ...]
-    changes: Changes | None
-
-
 def prepare(project: Project, request: Request, machine: Machine | None = None) -> Plan:
+    """Return the plan for a run on this machine, or on an imagined one."""
     machine = machine or find_machine(os.environ)
     for note in machine.notes:
         warn(f"note: {note}")
     placements = place(select_jobs(project, request), machine, named=request.hardware is not None)
     if not (is_in_ci() or request.step or project.needs_every_python):
         placements = [_unless_python_is_missing(placed, project, request) for placed in placements]
-    wanted = wanted_of([placed.job for placed in placements], project, request)
-    root = project.root
+    plan, changes = keep_wanted(Plan(project, request, machine, placements))
+    jobs, root = [placed.job for placed in plan.placements], project.root
     # A shard must fail if it cannot read the timings, or it would split unlike the other shards.
     is_shard = request.shard.total > 1
     snapshot = read_snapshot(project, request.snapshot, needed=is_shard)
@@ -56,38 +47,37 @@ def prepare(project: Project, request: Request, machine: Machine | None = None) 
         committed = learning.read_committed(root)
     else:
         committed = learning.or_empty(learning.read_committed, root, warn)
-    selector = Selector(project, request, snapshot.usage, wanted.changes)
-    plan = Plan(
-        project,
-        request,
-        machine,
-        with_jobs(placements, wanted.jobs),
-        last_failed=wanted.last_failed,
+    selector = Selector(project, request, snapshot.usage, changes)
+    return replace(
+        plan,
         learned=learning.or_empty(learning.read_learned, root, warn),
         from_store=snapshot.timings,
         committed=committed,
-        held=wanted.held,
-        held_jobs=wanted.held_jobs,
-        choices=selector.choices(wanted.jobs),
+        choices=selector.choices(jobs),
+        outlines=selector.usage.outlines if any(map(plan.records, jobs)) else {},
     )
-    is_recording = any(map(plan.records, wanted.jobs))
-    return replace(plan, outlines=selector.usage.outlines) if is_recording else plan
 
 
-def wanted_of(jobs: Sequence[Job], project: Project, request: Request) -> Wanted:
-    selected, last_failed = _narrowed(jobs, project, request)
+def keep_wanted(plan: Plan) -> tuple[Plan, Changes | None]:
+    """Narrow a plan by paths, -k, -m, --lf and --changed. Also return what --changed has found."""
+    project, request = plan.project, plan.request
+    all_jobs = [placed.job for placed in plan.placements]
+    jobs, last_failed = _narrowed(all_jobs, project, request)
     left_out: list[str] = []
     if last_failed or is_narrowed(request):
-        selected, left_out = with_what_comes_first(project, jobs, selected)
-    changes = None if request.changed is None else _changes(selected, project, request.changed)
-    held = _unaffected(selected, project, changes) if changes else {}
-    return Wanted(
-        [job for job in selected if job not in held],
-        last_failed,
-        (*(f"{job.key}: {reason}" for job, reason in held.items()), *left_out),
-        tuple(job.key for job in held),
-        changes,
+        jobs, left_out = with_what_comes_first(project, all_jobs, jobs)
+    changes, held = None, {}
+    if (base := request.changed) is not None:
+        bases = [base, f"origin/{base}"] if base else USUAL_BASES
+        changes = changes_since(project, bases, dict.fromkeys(job.tier.name for job in jobs))
+        held = _unaffected(jobs, project, changes)
+    plan = replace(
+        with_jobs(plan, (job for job in jobs if job not in held)),
+        last_failed=last_failed,
+        held=(*(f"{job.key}: {reason}" for job, reason in held.items()), *left_out),
+        held_jobs=tuple(job.key for job in held),
     )
+    return plan, changes
 
 
 def _unless_python_is_missing(placed: Placement, project: Project, request: Request) -> Placement:
@@ -105,22 +95,28 @@ def is_narrowed(request: Request) -> bool:
     return bool(request.paths or marks or keywords)
 
 
-def empty_selections(plan: Plan, ids: Sequence[str], *, ran_prerequisites: bool) -> Iterator[str]:
+def empty_selections(plan: Plan, selected: Iterable[RowKey]) -> Iterator[str]:
     """Yield a message for each test id or filter on the command line that selected no test.
 
-    `ids` are the selected tests, without those of prerequisites. The verdict reports a run with no
-    test at all, but a prerequisite that passed would hide that.
+    The verdict fails a run with no test at all, but a prerequisite that passed would hide that.
     """
     request = plan.request
+    if not (request.last_failed or is_narrowed(request)):
+        return
+    jobs = (placed.job for placed in plan.placements)
+    prerequisites = {
+        (*job.key, part.index) for job in jobs for part in job.parts if part.prerequisite
+    }
+    ids = [key[0] for key in selected if key[1:] not in prerequisites]
     yield from _mistyped_ids(request, ids)
     if plan.last_failed and not ids and request.shard.total == 1:
         yield "nothing was selected: what failed last time is no longer there; leave out --lf"
-    elif (request.last_failed or is_narrowed(request)) and not ids and ran_prerequisites:
+    elif prerequisites and not ids:
         yield "nothing was selected; check the paths, and any -k or -m"
 
 
 def _mistyped_ids(request: Request, selected: Sequence[str]) -> Iterator[str]:
-    """A mistyped test id must fail the run, even if the other ids beside it pass."""
+    """Yield a message for each id that selects no test, even if the ids beside it pass."""
     if request.last_failed or not (named := [path for path in request.paths if "::" in path]):
         return
     by_file: dict[str, list[str]] = {}
@@ -133,16 +129,11 @@ def _mistyped_ids(request: Request, selected: Sequence[str]) -> Iterator[str]:
             yield f"{path} selects no test in this run; check the id, and the tier's marks"
 
 
-def with_jobs(placements: Sequence[Placement], jobs: Iterable[Job]) -> list[Placement]:
-    """Return the placements of just these jobs, each in the version that is given here."""
+def with_jobs(plan: Plan, jobs: Iterable[Job]) -> Plan:
+    """Return the plan with only these jobs, each in place of the one that has its key."""
     by_key = {job.key: job for job in jobs}
-    kept = (placed for placed in placements if placed.job.key in by_key)
-    return [replace(placed, job=by_key[placed.job.key]) for placed in kept]
-
-
-def _changes(jobs: Sequence[Job], project: Project, base: str) -> Changes:
-    bases = [base, f"origin/{base}"] if base else USUAL_BASES
-    return changes_since(project, bases, dict.fromkeys(job.tier.name for job in jobs))
+    kept = (placed for placed in plan.placements if placed.job.key in by_key)
+    return replace(plan, placements=[replace(old, job=by_key[old.job.key]) for old in kept])
 
 
 def _unaffected(jobs: Sequence[Job], project: Project, changes: Changes) -> dict[Job, str]:

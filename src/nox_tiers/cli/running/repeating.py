@@ -44,7 +44,8 @@ def until_fail(plan: Plan, times: int, out: Path, run: RunOnce) -> int:
     for number in range(1, times + 1):
         empty_folder(out)
         result, publish = run(plan, out)
-        plan = plan if plan.replay else replace(plan, seeds=fresh_seeds())
+        if not plan.replay:  # A reproduced run keeps the seeds that were recorded.
+            plan = replace(plan, seeds=fresh_seeds())
         failed = [row for row in result.tests if row.outcome in FAILED_ONCE]
         if failed or result.status != "passed":
             status = publish(out)
@@ -93,23 +94,23 @@ class PolluterSearch:
         assert self._kept
         status = self._kept.publish(self._out)
         show(f"\n{explanation}")
-        return status if answer and answer.verdict == "passes" else status or 1
+        if answer and answer.verdict == "passes":
+            return status
+        return status or 1
 
     def _fails_after(self, positions: Sequence[int]) -> bool:
         rows = [self._earlier[position] for position in positions]
-        return self._fails(
-            rows, self._part, f"after {count_of(len(rows), 'test')}" if rows else "alone"
-        )
+        how = f"after {count_of(len(rows), 'test')}" if rows else "alone"
+        return self._fails(rows, self._part, how)
 
     def _plan_for(self, earlier: Sequence[Row], part: Part) -> Plan:
         """Return a plan that runs the earlier tests and then the test, with `part` as its part."""
         # An -x in the project's settings must not stop the run before it reaches the test.
         part = replace(part, args=(*part.args, "--maxfail=0"))
         parts = tuple(part if other is self._part else other for other in self._job.parts)
-        jobs = [placed.job for placed in self._plan.placements]
-        jobs[jobs.index(self._job)] = replace(self._job, parts=parts)
-        placements = with_jobs(self._plan.placements, jobs)
-        return replace(self._plan, placements=placements, replay=Replay(((*earlier, self._test),)))
+        jobs = [placed.job for placed in self._plan.placements if placed.job is not self._job]
+        plan = with_jobs(self._plan, [*jobs, replace(self._job, parts=parts)])
+        return replace(plan, replay=Replay(((*earlier, self._test),)))
 
     def _fails(self, earlier: Sequence[Row], part: Part, how: str) -> bool:
         """Run the test after `earlier`, and return whether it failed. `how` describes the run."""

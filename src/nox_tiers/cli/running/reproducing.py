@@ -19,7 +19,7 @@ from nox_tiers.project.fingerprint import code_digest, top_and_commit
 from nox_tiers.project.matrices import as_cells
 from nox_tiers.project.paths import Scope
 from nox_tiers.project.specs import Project
-from nox_tiers.results.agreement import arguments_of
+from nox_tiers.results.conditions import significant_arguments
 from nox_tiers.results.folders import find_folders, read_folder
 from nox_tiers.results.joining import merge
 from nox_tiers.results.outcomes import FAILED_ONCE, FAILING
@@ -31,7 +31,7 @@ from nox_tiers.units import count_of
 from nox_tiers.wording import check_name, closest, listing
 
 _Workers = Sequence[tuple[Row, ...]]  # Each tuple is the tests of one worker, in order.
-_RED = FAILING | {"not_run"}
+_FAILS_THE_RUN = FAILING | {"not_run"}
 
 
 def prepare_replay(project: Project, request: Request, folder: Path) -> Plan:
@@ -54,13 +54,13 @@ def prepare_replay(project: Project, request: Request, folder: Path) -> Plan:
             "use a machine like that run's, and the same sessions/"
         )
     others = _rows_not_replayed(result, kept, request)
-    other_failures = frozenset(row.key for row in others if row.outcome in _RED)
+    other_failures = frozenset(row.key for row in others if row.outcome in _FAILS_THE_RUN)
     replay = Replay(tuple(kept), other_failures, _ran_in_controller(kept, result))
     plan = replace(_narrowed(plan, replay, infos), seeds=infos[0].seeds)
     _check_devices(plan, replay)
     for difference in _differences(plan, infos):
         warn(f"warning: {difference}")
-    if rest := [row.id for row in others if row.outcome not in _RED]:
+    if rest := [row.id for row in others if row.outcome not in _FAILS_THE_RUN]:
         why = "ran in no worker in that run, or in a job that cannot run here"
         line = f"{count_of(len(rest), 'test')} {why}: {listing(rest, most=3)}"
         return replace(plan, held=(*plan.held, line))
@@ -131,7 +131,7 @@ def _with_recorded_options(
     project: Project, request: Request, workers: _Workers, infos: Sequence[RunInfo], folder: Path
 ) -> Request:
     """Return the request with the earlier run's options that can change an outcome put first."""
-    options = {arguments_of(replace(info, addopts="")) for info in infos}
+    options = {tuple(significant_arguments(info.pytest_args, info.swaps)) for info in infos}
     tiers = {rows[0].tier for rows in workers}
     if len(options) != 1 or len(tiers) != 1:
         raise UserError(
@@ -142,7 +142,7 @@ def _with_recorded_options(
     for model in (name for swap in info.swaps.items() for name in swap):
         check_name("that run's --swap-model", model, project.models)
     filters = info.filters if all(other.filters == info.filters for other in infos) else ()
-    args = _without_hidden(info, request.pytest_args)
+    args = _without_hidden(info.pytest_args, request.pytest_args)
     for option in filters:
         # The recorded ids choose the tests, so a -k or -m that contained a secret can be dropped.
         if HIDDEN not in option:
@@ -159,34 +159,26 @@ def _with_recorded_options(
 
 
 def _ran_in_controller(workers: _Workers, result: Result) -> bool:
-    """Return whether the only worker was a controller before, and so had no start of its own."""
+    """Return whether the only worker was the process that had collected, and so has no start."""
     first = workers[0][0]
     spans = (span for run in result.runs if run.info.id == first.run for span in run.spans)
     activities = {span.activity for span in spans if span.worker == first.worker}
     return len(workers) == 1 and "run" in activities and "start" not in activities
 
 
-def _without_hidden(info: RunInfo, given: tuple[str, ...]) -> list[str]:
+def _without_hidden(recorded: Sequence[str], given: Sequence[str]) -> list[str]:
     """Return the recorded pytest arguments, without those that are `given` again.
 
     An argument whose secret was hidden must be given again, or this raises UserError.
     """
-
-    def arguments(words: tuple[str, ...]) -> Iterator[tuple[object, list[str]]]:
-        """Yield each option's name and words. `-o a=1` and `-o b=2` get different names."""
-        kept = arguments_of(replace(info, pytest_args=words, addopts="", swaps={}))
-        starts = [index for index, word in enumerate(kept) if index == 0 or word.startswith("-")]
-        for start, end in pairwise([*starts, len(kept)]):
-            name = re.match(r"(--\S+|-.)? ?([\w.-]+=)?", " ".join(kept[start:end]))
-            yield name and name.groups(), [*kept[start:end]]
-
-    again = {name for name, words in arguments(given) if HIDDEN not in "".join(words)}
-    repeated = [words for _, words in arguments(given)]
+    given_options = _by_option(given)
+    given_in_full = {_name_of(words) for words in given_options if HIDDEN not in "".join(words)}
     args = []
-    for name, words in arguments(info.pytest_args):
+    for words in _by_option(recorded):
         if HIDDEN not in "".join(words):
-            args += [] if words in repeated else words
-        elif name not in again:
+            if words not in given_options:
+                args += words
+        elif _name_of(words) not in given_in_full:
             raise UserError(
                 f"that run had `{' '.join(words)}`, whose secret was not recorded; give that "
                 "argument again, with its real value"
@@ -194,17 +186,35 @@ def _without_hidden(info: RunInfo, given: tuple[str, ...]) -> list[str]:
     return args
 
 
+def _by_option(arguments: Sequence[str]) -> list[list[str]]:
+    """Return the words of each option that can change an outcome."""
+    options: list[list[str]] = []
+    for word in significant_arguments(arguments):
+        if word.startswith("-") or not options:
+            options.append([])
+        options[-1].append(word)
+    return options
+
+
+def _name_of(option: Sequence[str]) -> object:
+    """Return what an option sets. `-o a=1` and `-oa=2` set the same, and `-o b=1` does not."""
+    name = re.match(r"(--\S+|-.)? ?([\w.-]+=)?", " ".join(option))
+    return name and name.groups()
+
+
 def _narrowed(plan: Plan, replay: Replay, infos: Sequence[RunInfo]) -> Plan:
     """Narrow the plan to the parts that are replayed, and the commands that those need first.
 
     Workers collect the same paths as in the earlier run, since an import can break a test too.
     """
+    # If one of the runs had no paths, it collected everything, and so must this one.
     by_run = [info.paths if info.replayed_from is None else info.replayed_from for info in infos]
     paths = (selectable_path(path) for paths_of_run in by_run for path in paths_of_run)
     narrowing = tuple(dict.fromkeys(paths)) if all(by_run) else ()
 
     def replayed(job: Job) -> Job:
         indexes = [part.index for part in job.parts if replay.of((*job.key, part.index))]
+        # In an ordered suite, the commands before the last replayed part must run too.
         last = max(indexes, default=0) if job.suite.ordered else 0
         parts = (
             replace(part, narrowing=narrowing, prerequisite=part.index not in indexes)
@@ -217,13 +227,12 @@ def _narrowed(plan: Plan, replay: Replay, infos: Sequence[RunInfo]) -> Plan:
     jobs, held = with_what_comes_first(
         plan.project, all_jobs, [job for job in map(replayed, all_jobs) if job.parts]
     )
-    placements = with_jobs(plan.placements, jobs)
     parts = {(*job.key, part.index) for job in jobs for part in job.parts}
     if lost := next((rows[0] for rows in replay.workers if rows[0].key[1:] not in parts), None):
         raise UserError(
             f"{lost.suite} no longer has the part that ran {lost.id}; check out that run's code"
         )
-    return replace(plan, placements=placements, replay=replay, held=tuple(held))
+    return replace(with_jobs(plan, jobs), replay=replay, held=tuple(held))
 
 
 def _check_devices(plan: Plan, replay: Replay) -> None:

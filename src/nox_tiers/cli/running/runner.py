@@ -8,7 +8,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -75,6 +75,20 @@ def secrets_of(plan: Plan) -> Secrets:
 
 
 @contextmanager
+def restoring_signals(caught: Callable[[], int | None]) -> Iterator[None]:
+    """Put the usual signal handlers back after the block, unless it has `caught` a signal.
+
+    In that case nox is about to exit with the signal's status, so further signals are ignored.
+    """
+    usual = {number: signal.getsignal(number) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, signal.SIG_IGN if caught() else handler)
+
+
+@contextmanager
 def execute(
     plan: Plan,
     info: RunInfo,
@@ -86,39 +100,33 @@ def execute(
 ) -> Iterator[Execution]:
     """Run a plan to its end, and yield it with the journal still open.
 
-    `first_events` open the journal: among them is what --resume carries forward.
-    `cancelled` is called now and then with whether a
-    test has failed, and may return a reason to stop. Signals are ignored inside the `with` block,
-    so that they cannot interrupt the writing of the reports.
+    The journal starts with `first_events`, such as the rows that --resume carries forward.
+    `cancelled` is told now and then whether a test has failed, and may return a reason to stop.
+    Signals have no effect inside the `with` block, so they cannot interrupt the writing of reports.
     """
     secrets = secrets_of(plan)
-    handlers = {number: signal.getsignal(number) for number in SIGNALS}
     (folder / "logs").mkdir(parents=True, exist_ok=True)
-    with Journal(folder, secrets) as journal:
-        # The ranks on a job's other nodes need the scratch folder too, and they share the run's.
+    with Journal(folder, secrets) as journal, ExitStack() as after_the_block:
+        # The job's other nodes need the scratch folder too, and they can see the run's folder.
         place = folder if plan.machine.hosts else None
         with tempfile.TemporaryDirectory(
             prefix="nox-tiers-", dir=place, ignore_cleanup_errors=True
-        ) as name:
-            settings = _settings(info, folder, Path(name))
+        ) as scratch:
+            settings = _settings(info, folder, Path(scratch))
             for event in (info, *first_events):
                 journal.write(event)
             budgets = {tier.name: tier.budget_seconds for tier in info.tiers}
             view = make_view(Board(info.devices, budgets))
             report = Reporter(journal, view, secrets)
             loop = Loop(plan, settings, secrets, report)
+            after_the_block.enter_context(restoring_signals(lambda: loop.signal))
             try:
                 loop.run(cancelled and (lambda: cancelled(report.has_failure)))
             finally:
                 view.close()
-            for note in join_pieces(Path(name)):
+            for note in join_pieces(Path(scratch)):
                 report(Note(note))
-        try:
-            yield Execution(loop, report, loop.signal)
-        finally:
-            # After one signal, nox is about to exit anyway, so further signals stay ignored.
-            for number, handler in handlers.items():
-                signal.signal(number, signal.SIG_IGN if loop.signal else handler)
+        yield Execution(loop, report, loop.signal)
 
 
 def execute_quietly(plan: Plan) -> Execution:

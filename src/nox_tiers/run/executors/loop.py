@@ -44,6 +44,14 @@ _MEASURING_SECONDS = 2.0  # Wait this long for the driver, if later runs will re
 _SWITCH_SECONDS = 0.0002
 
 
+def catch_signals(handler: Callable[[int, object], None]) -> None:
+    """Give the signals that stop a run to `handler`. Under nohup, SIGHUP stays ignored."""
+    for number in SIGNALS:
+        is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_nohup:
+            signal.signal(number, handler)
+
+
 class Loop:
     """Keeps the clock and the order of events, and carries out commands. It decides nothing."""
 
@@ -87,10 +95,7 @@ class Loop:
             if not loop.is_closed():
                 loop.call_soon_threadsafe(self.post, e.Signalled(signal.Signals(number).name))
 
-        for number in SIGNALS:
-            is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-            if not is_nohup:
-                signal.signal(number, on_signal)
+        catch_signals(on_signal)
         if cancelled:
             await self._ask(cancelled)
             self._background.start(self._keep_asking(cancelled))
