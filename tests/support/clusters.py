@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
+from support.projects import wait_until
 
 CAN_START = os.geteuid() == 0 and all(map(shutil.which, ("apt-get", "ssh", "ip", "nsenter")))
 # Each node has its own /var/tmp, as it would have its own /tmp.
@@ -23,6 +25,7 @@ class SlurmCluster:
 
     def __init__(self, settings="SlurmdTimeout=300"):
         """By default, Slurm is too patient to give up on a node just because this host is busy."""
+        self._forgotten = set()
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # A socket's path must be short.
         # ssh takes its settings from the real home folder, unless it is told otherwise.
         ssh = self.folder / "bin" / "ssh"
@@ -53,7 +56,25 @@ class SlurmCluster:
     def jobs(self, states="PENDING,RUNNING,COMPLETING"):
         """Return the id, the nodes and the comment of each of these jobs."""
         listed = self.run("squeue", "-h", f"--states={states}", "--format=%i|%N|%k")
-        return [line.split("|") for line in listed.splitlines()]
+        jobs = (line.split("|") for line in listed.splitlines())
+        return [job for job in jobs if job[0] not in self._forgotten]
+
+    def forget_jobs(self):
+        """End any job that an earlier test has left, and list none of those so far again."""
+        if left := self.jobs():
+            self.run("scancel", *(job[0] for job in left))
+            wait_until(lambda: not self.jobs())
+        self._forgotten.update(job[0] for job in self.jobs("all"))
+
+    @contextmanager
+    def host_key_unknown(self):
+        known_hosts = self.folder / "ssh" / "known_hosts"
+        keys = known_hosts.read_text()
+        known_hosts.write_text("")
+        try:
+            yield
+        finally:
+            known_hosts.write_text(keys)
 
     def switch_off(self, node):
         subprocess.run([self.folder / "down", node], check=True)

@@ -1,13 +1,15 @@
 """`--on`, through a real ssh and a real Slurm."""
 
-import json
 import os
 import signal
 from contextlib import closing
 
 import psutil
 import pytest
+from support.advising import quick_facts, quick_run, quick_tool
 from support.clusters import CAN_START, NOX, SlurmCluster
+from support.fake_agent_tools import call
+from support.probing import wait_for_output
 from support.projects import wait_until
 
 pytestmark = pytest.mark.skipif(not CAN_START, reason="a Slurm cluster needs root and Debian")
@@ -19,16 +21,29 @@ h100 = Hardware("h100", accelerator="H100", devices=2, cluster="lab", slurm="--g
 AWKWARD = "it's $(id) `id` %j *"
 
 
+@pytest.fixture(scope="module")
+def shared_cluster():
+    with closing(SlurmCluster()) as started:
+        yield started
+
+
 @pytest.fixture
-def cluster():
-    started = SlurmCluster()
-    yield started
-    started.close()
+def cluster(shared_cluster):
+    """A cluster with no jobs. A test that breaks a host must take `own_cluster` instead."""
+    shared_cluster.forget_jobs()
+    return shared_cluster
+
+
+@pytest.fixture
+def own_cluster():
+    with closing(SlurmCluster()) as started:
+        yield started
 
 
 def write_waiting_tests(project):
     """One test fails only once, and a later one waits until the file `go` exists."""
-    project.write("tests/test_a.py", "def test_before(): pass")
+    runs = str(project.scratch / "runs")
+    project.write("tests/test_a.py", f"def test_before(): open({runs!r}, 'a').write('x')")
     project.write(
         "tests/test_b.py",
         f"""
@@ -96,13 +111,15 @@ other = Suite("other", paths=["tests"], hardware=["a100"])
     assert run.returncode == 0, run.output
     assert sorted(row["outcome"] for row in run.rows) == [*["passed"] * 3, "unavailable"]
     assert len(cluster.jobs("all")) == 3
-    assert project.tool("report").returncode == 0
+    assert call(project, "report").returncode == 0
 
     (project.root / "old.txt").unlink()
     awkward_id = f"tests/test_a.py::test_surroundings[{AWKWARD}]"
     project.write("tests/test_c.py", "")
-    run = project.run("l2", "--on", "lab", "--suite", AWKWARD, awkward_id, "tests/test_b.py")
+    tests = "--suite", AWKWARD, awkward_id, "tests/test_b.py"
+    run = quick_run(project, "--on", "lab", *tests, "--junitxml", "noxfile.py/junit.xml")
     assert "lab: sent 1 file" in run.output
+    assert "cannot write the report" in run.output  # That must not earn failed tests a retry.
     assert run.returncode == 1
     assert run.row("test_edited")["outcome"] == "failed"
     assert run.row(awkward_id)["outcome"] == "passed"
@@ -110,14 +127,15 @@ other = Suite("other", paths=["tests"], hardware=["a100"])
     assert run.output.split("log: ")[1].split()[0].endswith("-gw0.log")
 
     project.write("old.txt", "")
-    run = project.run("l2", "--on", "lab", "--lf")
+    run = quick_run(project, "--on", "lab", "--lf")
     assert run.returncode == 0, run.output
     assert [row["id"] for row in run.rows if row["suite"] == AWKWARD] == [
         "tests/test_b.py::test_edited"
     ]
 
 
-def test_a_lost_job_goes_on_elsewhere_and_its_failure_stands(project, cluster):
+def test_a_lost_job_goes_on_elsewhere_and_its_failure_stands(project, own_cluster):
+    cluster = own_cluster
     cluster.adopt(project, GROUP + 'all = Suite("all", paths=["tests"], parallel=1)')
     write_waiting_tests(project)
     running = project.start("l2", "--on", "lab")
@@ -135,8 +153,7 @@ def test_a_lost_job_goes_on_elsewhere_and_its_failure_stands(project, cluster):
     assert "was submitted again after it lost its node" in run.output
 
 
-@pytest.mark.parametrize("how", ["interrupted", "killed", "disconnected"])
-def test_a_stopped_run_leaves_no_job_and_can_be_resumed(project, cluster, how):
+def test_a_run_that_is_stopped_in_any_way_leaves_no_job_and_can_be_resumed(project, cluster):
     cluster.adopt(
         project,
         GROUP.replace("h100:2", "h100:4")
@@ -146,23 +163,28 @@ wide = Suite("wide", parts=[Command("true", nodes=2)])  # It stays pending while
 """,
     )
     write_waiting_tests(project)
-    running = project.start("l2", "--on", "lab")
-    wait_for_node(project, running)
-    wait_until(lambda: "failed" in running.output and "(Resources): l2_wide" in running.output)
-    if how == "disconnected":
-        [ssh] = psutil.Process(running.process.pid).children()
-        ssh.kill()
-    else:
-        os.killpg(running.process.pid, signal.SIGINT if how == "interrupted" else signal.SIGKILL)
-    stopped = running.wait()
-    assert stopped.returncode != 0
-    wait_until(lambda: not cluster.jobs())
-    assert project.tool("report").returncode != 0
-    if how != "killed":
-        assert stopped.outcomes["test_waits"] == stopped.outcomes["true"] == "not_run"
+    resume = []
+    for how in ("killed", "interrupted", "disconnected"):
+        running = project.start("l2", "--on", "lab", *resume)
+        wait_for_node(project, running)
+        wait_for_output(running, "test_fails_once")
+        wait_for_output(running, "(Resources): l2_wide")
+        if how == "disconnected":
+            [ssh] = psutil.Process(running.process.pid).children()
+            ssh.kill()
+        else:
+            os.killpg(running.process.pid, signal.SIGKILL if how == "killed" else signal.SIGINT)
+        stopped = running.wait()
+        assert stopped.returncode != 0
+        wait_until(lambda: not cluster.jobs())
+        assert call(project, "report").returncode != 0
+        if how != "killed":
+            assert stopped.outcomes["test_waits"] == stopped.outcomes["true"] == "not_run"
+        resume = ["--resume", stopped.out]
 
     (project.scratch / "go").touch()
-    run = project.run("l2", "--on", "lab", "--resume", stopped.out)
+    run = quick_run(project, "--on", "lab", *resume)
+    assert (project.scratch / "runs").read_text() == "x"
     assert run.returncode == 0, run.output
     assert run.outcomes["test_fails_once"] == "flaky"
     assert run.row("test_before")["resumed"]
@@ -177,13 +199,13 @@ def test_what_can_never_run_fails_at_once(project, cluster):
         ({"nox": "no-such-nox"}, "no-such-nox: command not found"),
     ):
         cluster.adopt(project, GROUP, **settings)
-        run = project.run("l2", "--on", "lab")
+        run = quick_run(project, "--on", "lab")
         assert (run.returncode, run.result["status"]) == (1, "error"), run.output
         assert complaint in run.output
         assert [row["outcome"] for row in run.rows] == ["not_run"]
     assert not cluster.jobs()
-    (cluster.folder / "ssh" / "known_hosts").write_text("")
-    run = project.run("l2", "--on", "lab")
+    with cluster.host_key_unknown():
+        run = project.run("l2", "--on", "lab")
     assert run.returncode == 75
     assert "Host key verification failed" in run.output
 
@@ -193,13 +215,14 @@ def test_a_job_whose_submission_timed_out_is_cancelled_too(project):
         cluster.adopt(project, GROUP, slurm='["--begin=now+600"]')
         slurmctld = cluster.run("cat", "/run/slurmctld.pid").strip()
         cluster.run("kill", "-STOP", slurmctld)
-        run = project.run("l2", "--on", "lab")
+        run = quick_run(project, "--on", "lab")
         cluster.run("kill", "-CONT", slurmctld)
         assert run.returncode == 75, run.output
         wait_until(lambda: cluster.jobs("CANCELLED"))
 
 
-def test_tests_span_nodes_and_a_silent_node_fails_its_test(project, cluster):
+def test_tests_span_nodes_and_a_silent_node_fails_its_test(project, own_cluster):
+    cluster = own_cluster
     cluster.adopt(
         project,
         GROUP
@@ -255,7 +278,7 @@ wide = Suite("wide", ordered=True, devices=1, parts=[
 def test_a_job_without_gres_takes_no_card(project, cluster):
     declarations = 'l2 = Tier("l2")\ncpu = Hardware("any", accelerator="auto", cluster="lab")'
     cluster.adopt(project, declarations)
-    shown = project.tool("devices", "--on", "lab")
+    shown = quick_tool(project, "devices", "--on", "lab")
     assert shown.returncode == 0, shown.output
     assert "no GPU" in shown.stdout
     assert "Slurm gave this job no GPU" in shown.stdout
@@ -267,9 +290,9 @@ def test_a_plain_host_runs_the_jobs_itself(project, cluster):
     project.write(
         "tests/test_a.py", "import os\ndef test_a(): assert os.uname().nodename == 'login'"
     )
-    plan = json.loads(project.tool("plan", "--on", "lab", "--json").stdout)
+    plan = quick_facts(project, "plan", "--on", "lab")
     assert [job["name"] for job in plan["jobs"]] == ["l2_all_h100"]
-    run = project.run("l2", "--on", "lab")
+    run = quick_run(project, "--on", "lab")
     assert run.returncode == 0, run.output
     assert run.outcomes == {"test_a": "passed"}
     assert not cluster.jobs("all")

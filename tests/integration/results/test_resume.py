@@ -1,5 +1,6 @@
 """--resume runs only the files that have not passed, and never drops a failure."""
 
+from support.advising import quick_run
 from support.probing import assert_green, assert_red, note, notes, write
 from support.projects import wait_until
 from support.refusals import refusal_of
@@ -37,16 +38,16 @@ def test_only_files_with_a_failure_run_again_until_the_checkout_changes(project)
     project.git("init")
     project.git("add", ".")
     project.git("commit", "-m", "First")
-    first = project.run()
+    first = quick_run(project)
     assert_red(first)
     note(project, "fixed")
 
     # A narrowed run replaces no failure.
-    second = project.run("l2", "--resume", first.out, "-k", "fails")
+    second = quick_run(project, "--resume", first.out, "-k", "fails")
     assert (second.outcomes["test_fails"], second.outcomes["test_crashes"]) == ("failed", "crashed")
     assert_red(second)
 
-    third = project.run("l2", "--resume", second.out, "--out", second.out)
+    third = quick_run(project, "--resume", second.out, "--out", second.out)
     assert third.returncode == 0, third.output
     third.out = second.out
     assert third.outcomes == {
@@ -62,7 +63,7 @@ def test_only_files_with_a_failure_run_again_until_the_checkout_changes(project)
     assert (third.row("test_golden")["resumed"], len(notes(project, "golden"))) == (True, 1)
 
     project.write("golden.json", "2")
-    fourth = project.run("l2", "--resume", third.out)
+    fourth = quick_run(project, "--resume", third.out)
     assert (fourth.returncode, fourth.outcomes["test_golden"]) == (1, "failed")
     assert "have changed since that run ended: golden.json" in fourth.output
 
@@ -83,9 +84,9 @@ def test_a_fault_outside_any_test_is_not_forgotten(project):
         """,
     )
     write(project, "tests/test_a.py", "def test_a(): pass")
-    first = project.run()
+    first = quick_run(project)
     assert_red(first)
-    assert_red(project.run("l2", "--resume", first.out))
+    assert_red(quick_run(project, "--resume", first.out))
 
 
 def test_a_pass_with_a_swapped_model_is_no_pass_with_the_declared_one(project):
@@ -105,7 +106,7 @@ def test_a_pass_with_a_swapped_model_is_no_pass_with_the_declared_one(project):
         def test_a(model): assert model.id == "org/stand-in"
         """,
     )
-    first = project.run("l2", "--swap-model", "org/real=org/stand-in")
+    first = quick_run(project, "--swap-model", "org/real=org/stand-in")
     assert_green(first)
     assert "swap" in refusal_of(project, "--resume", first.out)
 
