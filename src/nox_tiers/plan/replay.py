@@ -39,7 +39,7 @@ class Replay:
 
     def of(self, part: PartKey) -> list[tuple[Row, ...]]:
         """Return the workers that ran tests of this part."""
-        return [rows for rows in self.workers if rows[0].key[1:] == part]
+        return [rows for rows in self.workers if rows[0].part_key == part]
 
 
 def recorded_claim(rows: Sequence[Row], placement: Placement) -> Claim | str:

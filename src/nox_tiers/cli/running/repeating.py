@@ -77,7 +77,7 @@ class PolluterSearch:
         self._runs = 0
         self._kept: Round | None = None
         jobs = (placed.job for placed in plan.placements)
-        self._job = next(job for job in jobs if job.key == self._test.key[1:4])
+        self._job = next(job for job in jobs if job.key == self._test.job_key)
         self._part = next(part for part in self._job.parts if part.index == self._test.part)
         if self._part.command:
             raise UserError(

@@ -68,7 +68,7 @@ def prepare_replay(project: Project, request: Request, folder: Path) -> Plan:
 
 
 def _job_of(rows: Sequence[Row]) -> JobKey:
-    return JobKey(*rows[0].key[1:4])
+    return JobKey(*rows[0].job_key)
 
 
 def _read(root: Path, folder: Path, out: Path | None) -> Result:
@@ -228,7 +228,7 @@ def _narrowed(plan: Plan, replay: Replay, infos: Sequence[RunInfo]) -> Plan:
         plan.project, all_jobs, [job for job in map(replayed, all_jobs) if job.parts]
     )
     parts = {(*job.key, part.index) for job in jobs for part in job.parts}
-    if lost := next((rows[0] for rows in replay.workers if rows[0].key[1:] not in parts), None):
+    if lost := next((rows[0] for rows in replay.workers if rows[0].part_key not in parts), None):
         raise UserError(
             f"{lost.suite} no longer has the part that ran {lost.id}; check out that run's code"
         )

@@ -24,7 +24,7 @@ def carry_forward(
     events = to_resume(earlier, info, plan.project.root, source, change)
     rows = [event for event in events if isinstance(event, Row)]
     for row in rows:
-        if choice := plan.choices.get(row.key[1:]):
+        if choice := plan.choices.get(row.part_key):
             choice.runs.setdefault(row.id, "the run that is resumed selected it")
     for message in dict.fromkeys(row.message for row in rows if row.outcome == "not_run"):
         if message.startswith(NOT_CARRIED):
@@ -46,6 +46,8 @@ def check_carried_passes(execution: Execution) -> None:
         return
     unchanged = {part.scoreboard.key for part in execution.parts if not part.has_other_conditions}
     rows = judge_events(execution.report.journal.events).tests
-    if any(row.resumed and row.outcome in PASSING and row.key[1:] not in unchanged for row in rows):
+    if any(
+        row.resumed and row.outcome in PASSING and row.part_key not in unchanged for row in rows
+    ):
         remedy = "resume all of that run, or start anew"
         execution.report(Fault(f"{NOT_CARRIED} under other conditions; {remedy}"))
