@@ -11,12 +11,12 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from nox_tiers.cli.arguments import Call, Parser
 from nox_tiers.cli.running.folders import state_folder
 from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.host.environments import own_wheel
+from nox_tiers.host.environments.failures import failed_step
 from nox_tiers.host.environments.install_inputs import pip_arguments
 from nox_tiers.host.environments.installed import canonical
 from nox_tiers.host.environments.interpreter import Python
@@ -31,6 +31,8 @@ from nox_tiers.units import count_of
 from nox_tiers.wording import listing, suggest
 
 _HEADING = "# Written by `nox -s "
+
+Pins = dict[str, str]  # a line of a constraints file, by the name of its package
 
 
 def main(call: Call) -> int:
@@ -55,7 +57,7 @@ def main(call: Call) -> int:
         sharing = [spec for spec in lockable.values() if spec.constraints == file]
         show(f"resolving {', '.join(spec.name for spec in sharing)}")
         by_python = _resolve_by_python(sharing, project)
-        pins = sorted(_merged(by_python), key=lambda pin: pin.partition("=")[0])
+        pins = list(_merged(by_python))
         python = f"Python {listing(by_python)}"
         heading = f"{_HEADING}{call.session}`, for {python} on {sys.platform}."
         _back_up_if_not_ours(project.root / str(file), project.root)
@@ -64,7 +66,7 @@ def main(call: Call) -> int:
     return 0
 
 
-def _resolve_by_python(specs: list[EnvironmentSpec], project: Project) -> dict[str, list[str]]:
+def _resolve_by_python(specs: list[EnvironmentSpec], project: Project) -> dict[str, Pins]:
     """Return the pins for each version of Python, such as "3.12", that the environments have."""
     pythons: dict[str, Python] = {}
     wanted: dict[str, list[str]] = {}
@@ -78,23 +80,19 @@ def _resolve_by_python(specs: list[EnvironmentSpec], project: Project) -> dict[s
         pythons[version] = python
         wanted.setdefault(version, []).extend(arguments)
     return {
-        version: list(_pins(_resolve(specs[0].name, wanted[version], python, project.root)))
+        version: _resolve(specs[0].name, wanted[version], python, project.root)
         for version, python in pythons.items()
     }
 
 
-def _merged(by_python: Mapping[str, list[str]]) -> Iterator[str]:
-    """Yield the pins. One on which the Pythons disagree is limited to its own Python."""
-    pins_of: dict[str, set[str]] = {}
-    for pins in by_python.values():
-        for pin in pins:
-            pins_of.setdefault(pin.partition("=")[0], set()).add(pin)
-    for name, choices in pins_of.items():
-        if len(choices) == 1:
-            yield from choices
-            continue
-        for version, pins in by_python.items():
-            for pin in (pin for pin in pins if pin.partition("=")[0] == name):
+def _merged(by_python: Mapping[str, Pins]) -> Iterator[str]:
+    """Yield the pins in order. One on which the Pythons disagree is limited to its own Python."""
+    for name in sorted({name for pins in by_python.values() for name in pins}):
+        choices = {version: pins[name] for version, pins in by_python.items() if name in pins}
+        if len(different := set(choices.values())) == 1:
+            yield from different
+        else:
+            for version, pin in choices.items():
                 yield f'{pin.partition(";")[0]}; python_version == "{version}"'
 
 
@@ -106,8 +104,8 @@ def _back_up_if_not_ours(file: Path, root: Path) -> None:
         show(f"{shown_path(file)} was not written by this tool; a copy is in {shown_path(kept)}")
 
 
-def _resolve(name: str, wanted: list[str], python: Python, root: Path) -> Mapping[str, Any]:
-    """Resolve these arguments of pip in a scratch virtualenv, and return pip's report."""
+def _resolve(name: str, wanted: list[str], python: Python, root: Path) -> Pins:
+    """Resolve these arguments of pip in a scratch virtualenv."""
     with tempfile.TemporaryDirectory(prefix="nox-tiers-") as folder:
         scratch = Path(folder)
         pip = [str(scratch / "bin" / "python"), "-m", "pip", "install", "--quiet"]
@@ -120,23 +118,20 @@ def _resolve(name: str, wanted: list[str], python: Python, root: Path) -> Mappin
                 command, cwd=root, capture_output=True, text=True, errors="replace"
             )
             if process.returncode:
-                output = Secrets([os.environ]).hide(process.stderr[-4000:])
-                raise UserError(f"pip cannot resolve {name}; correct its install=\n{output}")
-        report: Mapping[str, Any] = json.loads((scratch / "report.json").read_bytes())
-        return report
+                output = Secrets([os.environ]).hide(process.stderr)
+                raise failed_step(f"pip cannot resolve {name}", output, "Correct its install=.")
+        packages = json.loads((scratch / "report.json").read_bytes())["install"]
+    from_an_index = (package["metadata"] for package in packages if not package.get("is_direct"))
+    pins = {canonical(metadata["name"]): _pin_for(metadata) for metadata in from_an_index}
+    pins.pop("nox-tiers", None)
+    return pins
 
 
-def _pins(report: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a constraint for each package in pip's report that came from an index."""
-    for package in report["install"]:
-        metadata = package["metadata"]
-        name = canonical(metadata["name"])
-        if package.get("is_direct") or name == "nox-tiers":
-            continue
-        # A local label, as in 2.1.0+cpu, belongs to one machine's index.
-        pin = f"{name}=={metadata['version'].partition('+')[0]}"
-        floor = re.search(r">=\s*3\.(\d+)", metadata.get("requires_python") or "")
-        if floor and (3, int(floor[1])) > OLDEST_PYTHON:
-            # An older Python cannot install this release, so it is left free to choose another.
-            pin += f'; python_version >= "3.{floor[1]}"'
-        yield pin
+def _pin_for(metadata: Mapping[str, str]) -> str:
+    # A local label, as in 2.1.0+cpu, belongs to one machine's index.
+    pin = f"{canonical(metadata['name'])}=={metadata['version'].partition('+')[0]}"
+    floor = re.search(r">=\s*3\.(\d+)", metadata.get("requires_python") or "")
+    if floor and (3, int(floor[1])) > OLDEST_PYTHON:
+        # An older Python cannot install this release, so it is left free to choose another.
+        pin += f'; python_version >= "3.{floor[1]}"'
+    return pin

@@ -8,10 +8,10 @@ import pytest
 
 from nox_tiers.errors import UserError
 from nox_tiers.host.environments import own_wheel
+from nox_tiers.host.environments.freshness import packages_digest
 from nox_tiers.host.environments.install_inputs import (
     arguments_with_copies,
     find_inputs,
-    packages_digest,
     pip_arguments,
 )
 from nox_tiers.host.environments.interpreter import Python
@@ -136,6 +136,9 @@ def test_a_project_that_is_not_editable_is_given_to_pip_as_its_copy(root, tmp_pa
         "c @ file:///copy/c#",
         "--editable d",
     ]
+
+    _, outer, *_ = arguments_with_copies(spec, root, dict.fromkeys(projects), tmp_path)
+    assert Path(Path(outer).read_text().split()[1]).read_text().strip() == ""
 
 
 def git(*words):

@@ -31,6 +31,7 @@ class Agent:
     def __init__(self, folder):
         self._folder, self._running = folder, []
         self.environment, self.origin = None, {"dir_info": {}}
+        self.release, self.asked = None, []  # the index's latest version of "a", and each dry run
 
     def job(self, files=(), spec=COPIED, checkout="project", *, stays=False, **options):
         """Write files, and return what the installer did and the code that is then installed."""
@@ -53,6 +54,11 @@ class Agent:
 
     async def _play(self, step):
         command, environment = step.argv, step.log.parent
+        if "--dry-run" in command:
+            self._dry_run(command, step.log)
+            return
+        if self.release and "virtualenv" in command:
+            (environment / PACKAGES / f"a-{self.release}.dist-info").mkdir(parents=True)
         if "virtualenv" in command:
             (environment / "bin").mkdir()
             (environment / "bin/python").touch()
@@ -66,10 +72,20 @@ class Agent:
                 raise UserError("pip failed")
             if code == "compiled":
                 (source / "kernel.abi3.so").write_text(str(environment))
+            if code == "develop":  # An old pip leaves an editable project's metadata in its folder.
+                continue
             info = environment / PACKAGES / "engine-1.dist-info"
             info.mkdir(parents=True, exist_ok=True)
             (info / "direct_url.json").write_text(json.dumps(self.origin))
             (info / "METADATA").write_text("Requires-Dist: " + (source / "needs").read_text())
+
+    def _dry_run(self, command, log):
+        self.asked.append(command)
+        log.write_text("" if self.release else "Retrying after NewConnectionError")
+        has_it = (Path(command[0]).parents[1] / PACKAGES / f"a-{self.release}.dist-info").exists()
+        names = ["setuptools"] if has_it or not self.release else ["setuptools", "A"]
+        [report] = (word.partition("=")[2] for word in command if word.startswith("--report="))
+        Path(report).write_text(json.dumps({"install": [{"metadata": {"name": n}} for n in names]}))
 
     def end_jobs(self):
         for store in self._running:
@@ -193,13 +209,32 @@ def test_a_branch_that_only_a_package_requires_is_followed_too(agent, tmp_path):
     assert agent.job()[0] == ["installing"]
 
 
-def test_shards_with_no_pins_share_only_what_their_own_build_installed(agent, in_ci):
-    floating = replace(COPIED, constraints=None)
-    assert agent.job(PROJECT, floating, sharded_build="7")[0] == ["installing"]
-    assert agent.job((), floating, sharded_build="7")[0] == []
-    assert agent.job((), floating, sharded_build="8")[0] == ["installing"]
-    assert agent.job(sharded_build="8")[0] == ["installing"]
-    assert agent.job(sharded_build="9")[0] == []
+@pytest.mark.parametrize("pins", ["", "a<3", "b==1"])
+def test_a_job_in_ci_never_runs_on_an_older_release_than_a_fresh_install_takes(agent, in_ci, pins):
+    agent.release = "1"
+    assert agent.job(PROJECT | {"pins.txt": pins})[0] == ["installing"]
+    assert agent.job()[0] == []
+    [asked] = agent.asked
+    assert "engine==1" in asked
+    assert not any(word.endswith("/engine") for word in asked)
+    agent.release = "2"
+    assert agent.job()[0][-1] == "installing"
+    assert agent.job()[0] == []
+    agent.release = None  # The index cannot be reached.
+    assert agent.job()[0] == ["note:"]
+
+
+def test_the_index_is_asked_only_in_ci_and_only_if_a_package_is_not_pinned(agent, monkeypatch):
+    agent.release = "1"
+    assert [agent.job(PROJECT)[0] for _ in range(2)] == [["installing"], []]
+    monkeypatch.setenv("CI", "true")
+    assert [agent.job({"pins.txt": "A==1"})[0] for _ in range(2)] == [["installing"], []]
+    assert agent.asked == []
+
+
+def test_a_project_whose_requirements_cannot_be_read_is_never_merely_updated(agent):
+    agent.job(PROJECT | {"engine/code": "develop"}, EDITABLE)
+    assert agent.job({"engine/requirements.txt": "a==2"}, EDITABLE)[0] == ["installing"]
 
 
 def test_a_package_that_a_script_replaced_at_the_same_version_is_noticed(agent):

@@ -18,10 +18,14 @@ _URL = re.compile(r"https?://\S+")
 _LONG_FOLDER = re.compile(r"(?<=/)[\w=-]{16,}(?=[/,]|$)")
 
 
+def shows_machine_trouble(output: str) -> bool:
+    return bool(_MACHINE_TROUBLE.search(output))
+
+
 def failed_step(what: str, output: str, remedy: str) -> UserError | MachineFault:
     """Return the error for a program that failed, with the end of its output."""
     output = _URL.sub(lambda url: _LONG_FOLDER.sub(HIDDEN, url[0]), output)
     cause = "\n".join([f"{what}:", *output.splitlines()[-25:]])
-    if _MACHINE_TROUBLE.search(cause):
+    if shows_machine_trouble(cause):
         return MachineFault(f"{cause}\nCheck this machine's disk and network.")
     return UserError(f"{cause}\n{remedy}")

@@ -6,38 +6,34 @@ This is the only reader of `Environment(install=...)` and of the requirements fi
 
 from __future__ import annotations
 
-import hashlib
 import os
-import platform
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from os.path import isdir, isfile
 from pathlib import Path
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from nox_tiers.host.environments import own_wheel, pyproject
-from nox_tiers.host.environments.branches import commits_named_in
-from nox_tiers.host.environments.interpreter import Python
-from nox_tiers.host.environments.requirements_files import line_of, lines_of, words_of
+from nox_tiers.host.environments.requirements_files import (
+    LIST_OPTIONS,
+    line_of,
+    lines_of,
+    options_in,
+    words_of,
+)
 from nox_tiers.host.environments.uv_lock import UvLock
-from nox_tiers.host.processes.opened_files import content_of
 from nox_tiers.project.specs import EnvironmentSpec
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _USUAL_LISTS = ("*requirements*.txt", "requirements/**/*.txt")
-_SHORT_OPTIONS = {"r": "--requirement", "c": "--constraint", "e": "--editable", "f": "--find-links"}
-_LIST_OPTIONS = ("--requirement", "--constraint", "--build-constraint")
-_PATH_OPTIONS = (*_LIST_OPTIONS, "--editable", "--find-links", "--group")
 _LIST_VARIABLES = ("PIP_REQUIREMENT", "PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT")
-_INDEX_VARIABLES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_PRE")
 # This matches `name[extra] @ file:///place#egg=name ; marker` and `./place[extra]`.
 _REQUIREMENT = re.compile(r"(?P<name>[\w.\-\[\], ]+@\s*(?=file:))?(?P<place>[^\[#;]*)(?P<rest>.*)")
 _SUBDIRECTORY = re.compile(r"[#&]subdirectory=([^&;\s]+)")
-_PASSWORD = re.compile(r"(?<=://)[^/\s]+@")
 
 
 @dataclass
@@ -65,20 +61,15 @@ def pip_arguments(spec: EnvironmentSpec, root: Path, *, pinned: bool = True) -> 
     Without `pinned`, the constraints are left out.
     """
     pins = ["-c", spec.constraints] if pinned and spec.constraints else []
-    words = list(_split_options(spec.install))
+    words = []
+    for item in spec.install:  # An item such as "-e ." or "-r file" is two arguments.
+        words += item.split(None, 1) if re.match(r"-[\w-]+\s", item) else [item]
     if (spec.groups or spec.extras) and not spec.lock:
         reader = _Reader(root)
-        reader.read(words, root)  # If `install` names the project too, it says how to install it.
-        words += pyproject.arguments_for(
-            spec, root, editable=reader.inputs.projects.get(root, True)
-        )
+        reader.read(words, root)
+        is_editable = reader.inputs.projects.get(root, True)  # `install` decides, if it names it.
+        words += pyproject.arguments_for(spec, root, editable=is_editable)
     return [*pins, *words, *own_wheel.requirements()]
-
-
-def _split_options(arguments: Sequence[str]) -> Iterator[str]:
-    """Yield the arguments, with an item such as "-e ." or "-r file" split in two."""
-    for argument in arguments:
-        yield from argument.split(None, 1) if re.match(r"-[\w-]+\s", argument) else [argument]
 
 
 def find_inputs(spec: EnvironmentSpec, root: Path) -> Inputs:
@@ -109,12 +100,12 @@ def _add_lock(inputs: Inputs, lock: UvLock) -> None:
 
 
 def arguments_with_copies(
-    spec: EnvironmentSpec, root: Path, copies: Mapping[Path, Path], scratch: Path
+    spec: EnvironmentSpec, root: Path, copies: Mapping[Path, Path | None], scratch: Path
 ) -> list[str]:
     """Return pip's arguments, with each project that is not editable replaced by its copy.
 
-    If a requirements file names such a project, a changed version of the file is written to
-    `scratch`.
+    A project whose copy is None is left out, even if it is editable. If a requirements file names
+    such a project, a changed version of the file is written to `scratch`.
     """
     return _Reader(root, copies, scratch).read(pip_arguments(spec, root), root)
 
@@ -123,11 +114,11 @@ class _Reader:
     """Goes through pip's arguments, and through the requirements files that they name."""
 
     def __init__(
-        self, root: Path, copies: Mapping[Path, Path] | None = None, scratch: Path | None = None
+        self, root: Path, copies: Mapping[Path, Path | None] = {}, scratch: Path | None = None
     ) -> None:
         self.inputs = Inputs()
-        self._root, self._copies, self._scratch = root, copies or {}, scratch
-        self._copies_named = 0
+        self._root, self._copies, self._scratch = root, copies, scratch
+        self._projects_replaced = 0
         self._reading: list[Path] = []
 
     def read(self, words: Sequence[str], folder: Path) -> list[str]:
@@ -137,8 +128,8 @@ class _Reader:
         """
         self.inputs.words += words
         result = []
-        for option, value in _options(words):
-            if option in _LIST_OPTIONS:
+        for option, value in options_in(words):
+            if option in LIST_OPTIONS:
                 value = self._read_list(value, folder)
             elif option == "--find-links":
                 value = self._read_links(value, folder)
@@ -146,8 +137,10 @@ class _Reader:
                 self._read_whole_file(self._root / (value.rpartition(":")[0] or "pyproject.toml"))
             elif value.startswith("-"):
                 self._read_whole_file(self._root / value.partition("=")[2])
+            elif (requirement := self._read_requirement(value, editable=bool(option))) is None:
+                continue
             else:
-                value = self._read_requirement(value, editable=bool(option))
+                value = requirement
             result += [option, value] if option else [value]
         return result
 
@@ -161,7 +154,7 @@ class _Reader:
         if file in self._reading or not isfile(file):  # noqa: PTH113
             return str(file)  # pip will report a missing file or a cycle
         self._reading.append(file)
-        named_before = self._copies_named
+        replaced_before = self._projects_replaced
         lines = []
         with suppress(OSError):
             for line in lines_of(file.read_bytes()):
@@ -170,7 +163,7 @@ class _Reader:
                 # An unchanged line stays as it was written, so that no secret is filled into it.
                 lines.append(line if replaced == words else line_of(replaced))
         self._reading.pop()
-        if self._scratch and self._copies_named > named_before:
+        if self._scratch and self._projects_replaced > replaced_before:
             file = self._scratch / f"{uuid.uuid4().hex[:6]}-{file.name}"
             file.write_bytes(os.fsencode("\n".join(lines)))
         return str(file)
@@ -198,8 +191,8 @@ class _Reader:
             self.inputs.looked_for.append(file)
         return False
 
-    def _read_requirement(self, text: str, *, editable: bool) -> str:
-        """Record the archive or project that a requirement names, and return the text for pip."""
+    def _read_requirement(self, text: str, *, editable: bool) -> str | None:
+        """Record the archive or project that a requirement names. Return any text for pip."""
         parts = _REQUIREMENT.match(text)
         assert parts
         place, rest = parts["place"].strip(), parts["rest"]
@@ -217,30 +210,15 @@ class _Reader:
         self.inputs.projects[path] = editable or self.inputs.projects.get(path, False)
         if extras := re.match(r"\[(.*?)\]", rest):
             self.inputs.extras += re.findall(r"[\w.-]+", extras[1])
-        if editable or path not in self._copies:
+        copy = self._copies.get(path, path)
+        if copy == path or (copy and editable):
             return text
-        self._copies_named += 1
-        copy = self._copies[path].as_uri() if place.startswith("file:") else self._copies[path]
+        self._projects_replaced += 1
+        if copy is None:
+            return None
+        new_place = copy.as_uri() if place.startswith("file:") else copy
         space = " " if rest.startswith(";") else ""
-        return f"{parts['name'] or ''}{copy}{space}{rest}"
-
-
-def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield (long option, value) for each option that takes a path, and ("", word) otherwise."""
-    remaining = iter(words)
-    for word in remaining:
-        option = value = ""
-        if short := re.fullmatch(r"(-[UIqv]*)([rcef])(.*)", word):
-            option, value = _SHORT_OPTIONS[short[2]], short[3]
-            if short[1] != "-":
-                yield "", short[1]
-        elif len(start := word.partition("=")[0]) > 3:  # pip accepts a prefix of a name
-            option = next((name for name in _PATH_OPTIONS if name.startswith(start)), "")
-            value = word.partition("=")[2]
-        if option:
-            yield option, value or next(remaining, "")
-        else:
-            yield "", word
+        return f"{parts['name'] or ''}{new_place}{space}{rest}"
 
 
 def _path(place: str, folder: Path) -> Path:
@@ -268,64 +246,3 @@ def _likely_inputs_of(project: Path, root: Path) -> Inputs:
     for file in filter(isfile, sorted(usual + mentioned)):
         reader.read(["--requirement", str(file)], project)
     return reader.inputs
-
-
-def packages_digest(spec: EnvironmentSpec, root: Path, inputs: Inputs, python: Python) -> str:
-    """Return a digest of all that decides which packages are installed.
-
-    When it changes, a new environment is built. Another checkout of the same files gives the same.
-    """
-    words = [*inputs.words, *(os.environ.get(name, "") for name in _INDEX_VARIABLES)]
-    projects = inputs.lock.folders if inputs.lock else inputs.projects
-    facts = [
-        (python.build, platform.machine(), platform.libc_ver()),
-        # A new password changes no package.
-        [_PASSWORD.sub("", word).replace(f"{root}/", "").replace(str(root), ".") for word in words],
-        (spec.groups, spec.extras, inputs.lock and os.path.relpath(inputs.lock.project, root)),
-        [content_of(file) for file in inputs.used_whole],
-        [_state_of_offered(file, root) for file in inputs.offered],
-        [_stated_needs(folder) for folder in projects],
-    ]
-    remote = [line for address in inputs.remote_lists for line in _remote_lines(address)]
-    facts += [remote, commits_named_in([*inputs.words, *remote], root)]
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()
-
-
-def _state_of_offered(file: Path, root: Path) -> object:
-    if file.is_relative_to(root):  # Each fresh checkout gives it a new time.
-        return file.name, content_of(file)
-    with suppress(OSError):  # A machine's own folder of wheels is too large to hash.
-        return file.name, file.stat().st_size, file.stat().st_mtime_ns
-    return None
-
-
-def _stated_needs(folder: Path) -> object:
-    """Return what a pyproject.toml says that its project needs.
-
-    A build would show that too. But this way, projects and branches that share an agent do not
-    replace each other's environments.
-    """
-    document = pyproject.read_toml(folder / "pyproject.toml")
-    project = pyproject.table(document, "project")
-    needs = [project.get(key) for key in ("name", "dependencies", "optional-dependencies")]
-    return needs, pyproject.table(document, "tool", "uv")
-
-
-def _remote_lines(address: str, being_read: tuple[str, ...] = ()) -> list[str]:
-    """Download a requirements file, and return its lines and those of the files that it names.
-
-    A failed download gives a random line, so that the file counts as changed. It is not an error,
-    because pip may have other ways to reach the file.
-    """
-    from http.client import HTTPException
-    from urllib.request import urlopen
-
-    try:
-        with urlopen(address, timeout=15) as answer:
-            lines = lines_of(answer.read())
-    except (OSError, ValueError, HTTPException):
-        return [uuid.uuid4().hex]
-    for option, value in _options([word for line in lines for word in words_of(line)]):
-        if option in _LIST_OPTIONS and (nested := urljoin(address, value)) not in being_read:
-            lines += _remote_lines(nested, (*being_read, nested))
-    return lines

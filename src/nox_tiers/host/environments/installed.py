@@ -6,9 +6,10 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from nox_tiers.host.environments.interpreter import Python
@@ -16,6 +17,23 @@ from nox_tiers.host.processes.opened_files import content_of
 from nox_tiers.results.conditions import Installed, digest_of
 
 _SOURCE_FOLDERS = (".", "src", "python")  # where projects keep their packages
+
+
+class Distribution(NamedTuple):
+    """One installed package."""
+
+    name: str  # in its canonical spelling
+    version: str
+    metadata: Path  # its .dist-info or .egg-info folder
+    origin: dict[str, Any]  # pip's record of where it came from, which is empty for an index
+
+    @property
+    def is_local_project(self) -> bool:
+        return "dir_info" in self.origin
+
+
+def distributions_in(environment: Path) -> list[Distribution]:
+    return _distributions_under(environment.glob("lib/*/site-packages"))
 
 
 def installed_in(python: Python, search_path: str, root: Path, cwd: Path) -> Installed:
@@ -28,45 +46,42 @@ def installed_in(python: Python, search_path: str, root: Path, cwd: Path) -> Ins
         folders += Path(python.executable).parents[1].glob("lib/*/site-packages")
     else:
         folders += [Path(entry) for entry in sys.path if entry.endswith("-packages")]
-    distributions = {
-        metadata.name + _commit_of(metadata)
-        for metadata in _metadata_in(folders)
-        if not _is_project_under_test(metadata, root)
+    installed = _distributions_under(folders)
+    # The commit counts too, because a branch keeps its version from one commit to the next.
+    releases = {
+        package.metadata.name + str(package.origin.get("vcs_info", ""))
+        for package in installed
+        if not _is_project_under_test(package, root)
     }
-    torches = (path.stem for path in _metadata_in(folders) if path.name.startswith("torch-"))
-    torch = next(torches, "").removeprefix("torch-")
-    digest = digest_of(sorted(distributions))
-    return Installed(python.version, digest, torch)
+    torch = next((package.version for package in installed if package.name == "torch"), "")
+    return Installed(python.version, digest_of(sorted(releases)), torch)
 
 
 def needs_of_projects(environment: Path) -> dict[str, list[str]]:
-    """Return the requirements of each local project that is installed in an environment."""
+    """Return the requirements and extras of each local project that an environment has."""
     needs = {}
-    for metadata in _metadata_of(environment):
-        if "dir_info" in _origin_of(metadata):
-            headers = (metadata / "METADATA").read_text(errors="replace").partition("\n\n")[0]
-            name = metadata.name.partition("-")[0]
+    for package in distributions_in(environment):
+        if package.is_local_project:
+            text = (package.metadata / "METADATA").read_text(errors="replace")
+            headers = text.partition("\n\n")[0]
             lines = re.findall(r"^(?:Requires-|Provides-Extra).*", headers, re.MULTILINE)
-            needs[name] = sorted(lines)
+            needs[package.name] = sorted(lines)
     return needs
 
 
 def versions_in(environment: Path) -> dict[str, str]:
-    """Return the version of each distribution in an environment, by its canonical name."""
-    names = (metadata.stem.split("-") for metadata in _metadata_of(environment))
-    return {canonical(name): "".join(rest[:1]) for name, *rest in names}
+    return {package.name: package.version for package in distributions_in(environment)}
 
 
 def fingerprints_in(environment: Path) -> dict[str, str]:
-    """Return a digest of each distribution's list of files, by its canonical name.
+    """Return a digest of each distribution's list of files, by its name.
 
     A version is not enough: `pip install .` replaces an editable project with a copy of it.
     """
-    fingerprints = {}
-    for metadata in _metadata_of(environment):
-        facts = [metadata.name, content_of(metadata / "RECORD"), _origin_of(metadata)]
-        fingerprints[canonical(metadata.stem.partition("-")[0])] = digest_of(facts)
-    return fingerprints
+    return {
+        name: digest_of([metadata.name, content_of(metadata / "RECORD"), origin])
+        for name, _, metadata, origin in distributions_in(environment)
+    }
 
 
 def canonical(name: str) -> str:
@@ -74,52 +89,35 @@ def canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def from_git(environment: Path) -> Iterator[tuple[str, str, str]]:
-    """Yield the URL, the revision asked for and the commit of each distribution from git."""
-    for origin in map(_origin_of, _metadata_of(environment)):
-        if isinstance(source := origin.get("vcs_info"), dict) and source.get("vcs") == "git":
-            yield str(origin["url"]), source.get("requested_revision") or "", source["commit_id"]
-
-
-def _metadata_of(environment: Path) -> Iterator[Path]:
-    return _metadata_in(environment.glob("lib/*/site-packages"))
-
-
-def _metadata_in(folders: Iterable[Path]) -> Iterator[Path]:
-    """Yield each distribution's metadata folder, whose name gives its name and version."""
+def _distributions_under(folders: Iterable[Path]) -> list[Distribution]:
+    distributions = []
     for folder in folders:
         with suppress(OSError):
-            yield from (
-                path for path in folder.iterdir() if path.suffix in (".dist-info", ".egg-info")
-            )
+            for metadata in folder.iterdir():
+                if metadata.suffix in (".dist-info", ".egg-info"):
+                    distributions.append(_described_by(metadata))
+    return distributions
 
 
-def _origin_of(metadata: Path) -> dict[str, object]:
-    """Return pip's record of where a distribution came from. It is empty for one from an index."""
+def _described_by(metadata: Path) -> Distribution:
+    name, _, rest = metadata.stem.partition("-")
+    origin = {}
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((metadata / "direct_url.json").read_bytes()))
-    return {}
+        origin = dict(json.loads((metadata / "direct_url.json").read_bytes()))
+    return Distribution(canonical(name), rest.partition("-")[0], metadata, origin)
 
 
-def _commit_of(metadata: Path) -> str:
-    """Return the commit that a distribution was installed from, or "".
-
-    The version is not enough, because a branch keeps its version from one commit to the next.
-    """
-    return str(_origin_of(metadata).get("vcs_info", ""))
-
-
-def _is_project_under_test(metadata: Path, root: Path) -> bool:
+def _is_project_under_test(package: Distribution, root: Path) -> bool:
     """Return whether a distribution is the user's own project.
 
     That one is left out of the digest: its version may change with each commit, and its code is
     compared anyway.
     """
-    name = metadata.stem.partition("-")[0].lower()
-    origin = _origin_of(metadata)
-    folder = Path(unquote(str(origin.get("url", ""))).removeprefix("file://"))
+    module = package.metadata.stem.partition("-")[0].lower()
+    folder = Path(unquote(str(package.origin.get("url", ""))).removeprefix("file://"))
+    sources = [root / source for source in _SOURCE_FOLDERS]
     return (
-        ("dir_info" in origin and folder.is_relative_to(root))
-        or metadata.parent.resolve() in (root / source for source in _SOURCE_FOLDERS)
-        or any((root / source / name / "__init__.py").is_file() for source in _SOURCE_FOLDERS)
+        (package.is_local_project and folder.is_relative_to(root))
+        or package.metadata.parent.resolve() in sources
+        or any((source / module / "__init__.py").is_file() for source in sources)
     )

@@ -6,21 +6,25 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, closing
 from dataclasses import asdict, dataclass, replace
-from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 
 from nox_tiers.ci.host_folders import ENVIRONMENTS
-from nox_tiers.errors import UserError
-from nox_tiers.host.environments import install_inputs, own_wheel, pyproject, pythons
-from nox_tiers.host.environments.branches import has_fallen_behind
+from nox_tiers.errors import MachineFault, UserError
+from nox_tiers.host.environments import freshness, install_inputs, own_wheel, pyproject, pythons
+from nox_tiers.host.environments.failures import shows_machine_trouble
 from nox_tiers.host.environments.install_inputs import Inputs
-from nox_tiers.host.environments.installed import fingerprints_in, needs_of_projects
+from nox_tiers.host.environments.installed import (
+    distributions_in,
+    fingerprints_in,
+    needs_of_projects,
+)
 from nox_tiers.host.environments.interpreter import Python
 from nox_tiers.host.environments.local_projects import BuildReads, ProjectBuilds
-from nox_tiers.host.environments.package_tools import LOG, Pip, RunStep, Uv
+from nox_tiers.host.environments.package_tools import Pip, RunStep, Uv
 from nox_tiers.host.environments.store import STAMP, Store, turn_at
 from nox_tiers.host.processes.opened_files import content_of
 from nox_tiers.project.specs import STATE_FOLDER, EnvironmentSpec
@@ -42,6 +46,10 @@ class _Stamp:
     distributions: dict[str, str]  # a digest of each one's version and files
     needs: dict[str, list[str]]  # the requirements of each local project
     reads: list[BuildReads] | None  # None while the projects are being installed again
+
+    def has_needs_of(self, inputs: Inputs) -> bool:
+        """Return False if a project left no metadata here, as under an old pip's `develop`."""
+        return bool(inputs.lock) or len(self.needs) >= len(inputs.projects)
 
     def write(self, folder: Path) -> None:
         (folder / STAMP).write_text(json.dumps(asdict(self)))
@@ -76,8 +84,7 @@ class Installer:
     store: Store
     run: RunStep
     say: Callable[[str], None]
-    rebuilds: bool = False
-    sharded_build: str = ""  # If the run is a shard, this is the same for all shards of its build.
+    rebuilds: bool = False  # whether nox was given --reuse-venv=never
 
     async def make_ready(self) -> Python:
         """Return the Python of an up-to-date environment, reusing an existing one if possible."""
@@ -92,31 +99,33 @@ class Installer:
         await in_thread(self.store.prune)
         return Python(str(folder / "bin" / "python"), virtual=True, build=self.python.build)
 
+    @property
+    def _is_in_container(self) -> bool:
+        """Whether this is a CI job's container, which may hide the variable `CI`."""
+        return self.store.home.is_relative_to(ENVIRONMENTS)
+
     def _key(self, inputs: Inputs) -> str:
-        packages = install_inputs.packages_digest(self.spec, self.root, inputs, self.python)
-        facts: list[object] = [packages]
-        # A container that has its host's folder is in CI, though it may hide the variable `CI`.
-        in_container = self.store.home.is_relative_to(ENVIRONMENTS)
-        if in_container:  # What was compiled in one image must not serve one with other libraries.
+        facts = [freshness.packages_digest(self.spec, self.root, inputs, self.python)]
+        if self._is_in_container:  # What one image compiled may not run with another's libraries.
             facts += [content_of(Path(file)) for file in _SYSTEM_PACKAGES]
-        # Without pins, a fresh install takes the latest releases, and CI must not stay behind them.
-        # A shard cannot even use this morning's, since another agent may be installing right now.
-        if (is_in_ci() or in_container) and not (self.spec.lock or self.spec.constraints):
-            facts.append(self.sharded_build or datetime.now(timezone.utc).date())
         return digest_of(facts)[:12]
 
     async def _reuse(self, key: str, inputs: Inputs) -> Path | None:
         outdated = []
         for folder in self.store.builds(key):
             candidate = await in_thread(partial(self._examine, folder, inputs))
-            if not candidate:
+            if not candidate or await self._lacks_a_release(candidate, inputs):
                 (folder / STAMP).unlink()
             elif candidate.is_up_to_date:
                 self.store.use(folder)
                 return folder
             elif self._may_update(candidate, inputs):
                 outdated.append(candidate)
-        return outdated[0].folder if outdated and await self._update(outdated[0], inputs) else None
+        if outdated:
+            if await self._update(outdated[0], inputs):
+                return outdated[0].folder
+            (outdated[0].folder / STAMP).unlink()
+        return None
 
     def _examine(self, folder: Path, inputs: Inputs) -> _Candidate | None:
         """Compare a build with what is wanted now. Return None if it is of no use any more."""
@@ -127,7 +136,9 @@ class Installer:
             return None
         if not self._has_our_python(folder):
             return None
-        if not inputs.lock and has_fallen_behind(folder, inputs.words, self.root):
+        if not inputs.lock and freshness.has_a_moved_branch(
+            distributions_in(folder), inputs, self.root
+        ):
             return None
         has_old_projects = (
             stamp.reads is None
@@ -137,16 +148,47 @@ class Installer:
         added = sorted(installed.keys() - stamp.distributions.keys())
         return _Candidate(folder, stamp, has_old_projects, own_wheel.digest() != stamp.own, added)
 
+    async def _lacks_a_release(self, candidate: _Candidate, inputs: Inputs) -> bool:
+        """Return whether a fresh install would take a newer release. Only a job in CI asks.
+
+        Its tests must not pass on an older release, and all its shards need the same versions.
+        """
+        if not (is_in_ci() or self._is_in_container):
+            return False
+        present = await in_thread(partial(distributions_in, candidate.folder))
+        installed = [package for package in present if package.name not in candidate.added]
+        if not (unpinned := freshness.unpinned_among(installed, inputs)):
+            return False
+        # pip would build each project that is given by its folder, so give it by name instead.
+        by_name = dict.fromkeys(inputs.projects) if candidate.stamp.has_needs_of(inputs) else {}
+        with TemporaryDirectory(prefix="nox-tiers-") as scratch:
+            log = Path(scratch, "log")
+            others = install_inputs.arguments_with_copies(self.spec, self.root, by_name, log.parent)
+            arguments = [*freshness.projects_as_pins(installed, inputs), *others]
+            tool = self._tool(candidate.folder, log, inputs)
+            try:
+                if await tool.would_upgrade(unpinned, arguments):
+                    self.say(f"a package of the environment {self.spec.name} has a new release")
+                    return True
+            except UserError:  # A new build will report the cause.
+                return True
+            except MachineFault:
+                pass
+            if shows_machine_trouble(log.read_text(errors="replace")):
+                self.say(f"note: the index did not answer, so {self.spec.name} may be out of date")
+        return False
+
     def _may_update(self, candidate: _Candidate, inputs: Inputs) -> bool:
         """Return whether changing a build would disturb no other run.
 
-        A run of this same checkout sees each edit to an editable project anyway.
+        Editable projects may be built again under another run of the same checkout, because that
+        run sees each edit to them anyway.
         """
         if not self.store.is_in_use(candidate.folder):
             return True
         if self.store.is_shared or candidate.has_old_nox_tiers or candidate.added:
             return False
-        return all(is_editable for is_editable in inputs.projects.values())
+        return all(inputs.projects.values())
 
     def _has_our_python(self, folder: Path) -> bool:
         found = pythons.ask(str(folder / "bin" / "python"))
@@ -183,9 +225,9 @@ class Installer:
         """Install what has changed. Return False if a new build is needed after all."""
         folder, stamp = candidate.folder, candidate.stamp
         reads = None if candidate.has_old_projects else stamp.reads
-        if reads is None and len(stamp.needs) > len(inputs.projects):
-            # A local project came in as another's requirement, and `--no-deps` would skip it.
-            (folder / STAMP).unlink()
+        # `--no-deps` would skip a local project that came in as another one's requirement.
+        has_other_projects = len(stamp.needs) > len(inputs.projects)
+        if reads is None and (has_other_projects or not stamp.has_needs_of(inputs)):
             return False
         self.store.use(folder)
         tool = self._begin("updating", folder, inputs)
@@ -198,7 +240,6 @@ class Installer:
             reads = await self._install_declared(tool, inputs, only_projects=True)
             # pip could add what a project now needs, but would not remove what it has dropped.
             if needs_of_projects(folder) != stamp.needs:
-                (folder / STAMP).unlink()
                 return False
         await tool.install_nox_tiers()
         _Stamp(_FORMAT, own_digest, fingerprints_in(folder), stamp.needs, reads).write(folder)
@@ -209,7 +250,7 @@ class Installer:
     ) -> list[BuildReads]:
         """Install the declared requirements, and return what the local projects' builds read."""
         async with AsyncExitStack() as stack:
-            if any(inputs.projects.values()):  # Editable projects are built within the checkout.
+            if any(inputs.projects.values()):  # An editable project is built in the checkout.
                 waiting = (
                     f"the environment {self.spec.name} waits while another one builds the project"
                 )
@@ -225,9 +266,14 @@ class Installer:
             return await in_thread(builds.finish)
 
     def _begin(self, doing: str, folder: Path, inputs: Inputs) -> Pip:
-        (folder / LOG).write_text("")
-        self.say(f"{doing} the environment {self.spec.name}; see {folder / LOG}")
-        return Uv(folder, self.run, inputs.lock, self.say) if inputs.lock else Pip(folder, self.run)
+        (log := folder / "install.log").write_text("")
+        self.say(f"{doing} the environment {self.spec.name}; see {log}")
+        return self._tool(folder, log, inputs)
+
+    def _tool(self, folder: Path, log: Path, inputs: Inputs) -> Pip:
+        if inputs.lock:
+            return Uv(folder, log, self.run, inputs.lock, self.say)
+        return Pip(folder, log, self.run)
 
 
 def refuse_shared_modules(environments: Mapping[str, Python]) -> None:

@@ -6,7 +6,6 @@ a clean copy, since build tools reuse what an earlier build left, deleted module
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import shutil
@@ -19,6 +18,7 @@ from pathlib import Path
 from nox_tiers.host.processes.opened_files import OPENED, content_of, files_under, watching
 from nox_tiers.project.fingerprint import every_file
 from nox_tiers.project.git import git, top_of
+from nox_tiers.results.conditions import digest_of
 
 # What earlier builds and runs leave in a project. A clean copy has none of it.
 _LEFTOVER = re.compile(
@@ -60,7 +60,7 @@ class BuildReads:
         )
 
     def replaced_module(self) -> str | None:
-        """Return a module that this build compiled into the checkout, and that is now another."""
+        """Return a module that this build compiled into the checkout, if it has changed since."""
         if not self.editable_at:
             return None
         top = Path(self.editable_at, self.top)
@@ -217,7 +217,9 @@ def _copy(top: Path, names: Iterable[str], copy: Path) -> None:
 
 def _digest_of_names(project: Path, top: Path, files: Iterable[str]) -> str:
     folder = project.relative_to(top).as_posix()
-    return _digest(sorted(name for name in files if folder == "." or name.startswith(f"{folder}/")))
+    return digest_of(
+        sorted(name for name in files if folder == "." or name.startswith(f"{folder}/"))
+    )
 
 
 def _commit_of(top: Path) -> str:
@@ -225,8 +227,4 @@ def _commit_of(top: Path) -> str:
 
 
 def _digest_of_values(variables: Iterable[str]) -> str:
-    return _digest([(name, os.environ.get(name)) for name in sorted(variables)])
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()
+    return digest_of([(name, os.environ.get(name)) for name in sorted(variables)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -11,13 +12,12 @@ from typing import NamedTuple
 
 from nox_tiers.errors import UserError
 from nox_tiers.host.environments import own_wheel
-from nox_tiers.host.environments.installed import versions_in
+from nox_tiers.host.environments.installed import canonical, versions_in
 from nox_tiers.host.environments.interpreter import Python
 from nox_tiers.host.environments.uv_lock import OVERRIDING_VARIABLES, UvLock, find_uv
 from nox_tiers.run.executors.background import in_thread
 from nox_tiers.wording import listing
 
-LOG = "install.log"
 _NO_PIP = """#!/bin/sh
 echo "This environment was built by uv, and has no pip. Use 'uv pip' instead." >&2
 exit 1
@@ -44,13 +44,13 @@ RunStep = Callable[[Step], Awaitable[None]]
 class Pip:
     """Installs into one folder with pip."""
 
-    def __init__(self, folder: Path, run: RunStep) -> None:
-        self._folder, self._run = folder, run
+    def __init__(self, folder: Path, log: Path, run: RunStep) -> None:
+        self._folder, self._log, self._run = folder, log, run
         self._python = str(folder / "bin" / "python")
 
     async def create(self, python: Python) -> None:
         argv = virtualenv_command(python, self._folder)
-        await self._run(Step(argv, self._folder / LOG, "Check its python=."))
+        await self._run(Step(argv, self._log, "Check its python=."))
 
     async def install_nox_tiers(self) -> None:
         wheel = await in_thread(partial(own_wheel.write, self._folder))
@@ -59,8 +59,16 @@ class Pip:
     async def install_declared(
         self, arguments: Sequence[str], copies: Mapping[Path, Path], *, only_projects: bool
     ) -> None:
-        """pip builds a local project every time, and leaves other installed packages alone."""
+        """Install the arguments. pip builds each local project anew, and keeps other packages."""
         await self._pip("install", *(["--no-deps"] if only_projects else []), *arguments)
+
+    async def would_upgrade(self, names: set[str], arguments: Sequence[str]) -> bool:
+        """Return whether a fresh install would give one of these packages another version."""
+        report = self._log.with_name("report.json")
+        options = ["--dry-run", "--upgrade", "--upgrade-strategy=eager", "--retries=1"]
+        await self._pip("install", *options, f"--report={report}", *arguments)
+        changed = json.loads(report.read_bytes())["install"]
+        return any(canonical(package["metadata"]["name"]) in names for package in changed)
 
     async def uninstall(self, names: Sequence[str]) -> None:
         await self._pip("uninstall", "--yes", *names)
@@ -70,7 +78,7 @@ class Pip:
         remedy = (
             "Check its install=, and the index that pip uses. If it has pins, try `nox -s lock`."
         )
-        await self._run(Step(argv, self._folder / LOG, remedy))
+        await self._run(Step(argv, self._log, remedy))
 
 
 def virtualenv_command(python: Python, folder: Path) -> list[str]:
@@ -82,10 +90,13 @@ class Uv(Pip):
     """Installs what a uv.lock says, and then adds the rest without moving any of that."""
 
     def __init__(
-        self, folder: Path, run: RunStep, lock: UvLock, say: Callable[[str], None]
+        self, folder: Path, log: Path, run: RunStep, lock: UvLock, say: Callable[[str], None]
     ) -> None:
-        super().__init__(folder, run)
+        super().__init__(folder, log, run)
         self._lock, self._say = lock, say
+        self._pins = folder / "locked.txt"  # It lists the versions that nothing may move.
+        # The file is given as a URL, since uv splits this option's value at spaces.
+        self._within_pins = f"--constraint={self._pins.as_uri()}"
 
     async def create(self, python: Python) -> None:
         options = ["--allow-existing", "--no-project", f"--python={python.executable}"]
@@ -98,7 +109,7 @@ class Uv(Pip):
         await self._uv(self._lock.sync_arguments(self._python), remedy)
         synced = versions_in(self._folder)
         for program in (self._folder / "bin" / name for name in ("pip", "pip3")):
-            if not program.exists():  # A script would find another Python's pip, and change that.
+            if not program.exists():  # Or else a script's `pip install` would reach another Python.
                 program.write_text(_NO_PIP)
                 program.chmod(0o755)
         # uv builds in place, where an earlier build may have left modules that are now deleted.
@@ -111,12 +122,18 @@ class Uv(Pip):
             await self._add(arguments, versions_in(self._folder))
 
     async def _add(self, arguments: Sequence[str], synced: dict[str, str]) -> None:
-        """Install more packages. What another group locks gets that version, if it fits."""
+        """Install more packages, without moving those that are `synced` from the lock.
+
+        A package that only another group locks gets its locked version too, unless uv refuses that.
+        """
         locked = self._lock.versions()
         preferred = {name: locked[name] for name in locked.keys() - synced.keys()}
         while True:
+            pins = preferred | synced
+            pins.pop("nox-tiers", None)
+            self._pins.write_text("".join(f"{name}=={pins[name]}\n" for name in sorted(pins)))
             try:
-                await self._install_within(preferred | synced, arguments)
+                await self._pip("install", self._within_pins, *arguments)
                 break
             except UserError as error:
                 in_the_way = preferred.keys() & set(re.findall(r"[\w-]+(?===|\{)", str(error)))
@@ -130,12 +147,10 @@ class Uv(Pip):
             if now[name] != locked[name] and (name not in synced or name == "nox-tiers"):
                 self._say(f"note: {name} {now[name]} is added, not the locked {locked[name]}")
 
-    async def _install_within(self, versions: Mapping[str, str], arguments: Sequence[str]) -> None:
-        pins = self._folder / "locked.txt"
-        names = versions.keys() - {"nox-tiers"}
-        pins.write_text("".join(f"{name}=={versions[name]}\n" for name in sorted(names)))
-        # As a URL, since uv splits this option's value at spaces.
-        await self._pip("install", f"--constraint={pins.as_uri()}", *arguments)
+    async def would_upgrade(self, names: set[str], arguments: Sequence[str]) -> bool:
+        upgrades = [f"--upgrade-package={name}" for name in sorted(names)]
+        await self._pip("install", "--dry-run", *upgrades, self._within_pins, *arguments)
+        return "Would make no changes" not in self._log.read_text(errors="replace")
 
     async def uninstall(self, names: Sequence[str]) -> None:
         await self._pip("uninstall", *names)
@@ -146,4 +161,4 @@ class Uv(Pip):
     async def _uv(self, arguments: Sequence[str], remedy: str) -> None:
         env = {"UV_PROJECT_ENVIRONMENT": str(self._folder)}
         argv = [find_uv(), *arguments]
-        await self._run(Step(argv, self._folder / LOG, remedy, env, OVERRIDING_VARIABLES))
+        await self._run(Step(argv, self._log, remedy, env, OVERRIDING_VARIABLES))

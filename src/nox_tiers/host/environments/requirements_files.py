@@ -1,4 +1,4 @@
-"""Reading a requirements file as pip does. pip offers no public way to ask it."""
+"""Reads pip's arguments and requirements files as pip does, which offers no public way to ask."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import codecs
 import os
 import re
 import shlex
+from collections.abc import Iterator, Sequence
 
+LIST_OPTIONS = ("--requirement", "--constraint", "--build-constraint")  # Each names such a file.
+_PATH_OPTIONS = (*LIST_OPTIONS, "--editable", "--find-links", "--group")
+_SHORT_OPTIONS = {"r": "--requirement", "c": "--constraint", "e": "--editable", "f": "--find-links"}
 # The longer marks come first, since UTF-32's begins with UTF-16's.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -62,6 +66,24 @@ def words_of(line: str) -> list[str]:
 
 def line_of(words: list[str]) -> str:
     """Join arguments into a line again. This is the reverse of `words_of`."""
-    if words[0].startswith("-"):
+    if not words or words[0].startswith("-"):
         return shlex.join(words)
     return f"{words[0]} {shlex.join(words[1:])}"
+
+
+def options_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield (long option, value) for each option that takes a path, and ("", word) otherwise."""
+    remaining = iter(words)
+    for word in remaining:
+        option = value = ""
+        if short := re.fullmatch(r"(-[UIqv]*)([rcef])(.*)", word):
+            option, value = _SHORT_OPTIONS[short[2]], short[3]
+            if short[1] != "-":
+                yield "", short[1]
+        elif len(start := word.partition("=")[0]) > 3:  # pip accepts a prefix of a name
+            option = next((name for name in _PATH_OPTIONS if name.startswith(start)), "")
+            value = word.partition("=")[2]
+        if option:
+            yield option, value or next(remaining, "")
+        else:
+            yield "", word

@@ -60,14 +60,15 @@ class UvLock:
             if (place := table(package, "source").get(kind))
         }
 
+    def pins(self) -> list[tuple[str, str]]:
+        """Return each locked name and version, of any group. A name may have several versions."""
+        packages = (package for package in self._packages if "version" in package)
+        return [(package["name"], package["version"]) for package in packages]
+
     def versions(self) -> dict[str, str]:
-        """Return the locked version of each package that has only one, in whatever group."""
-        times = Counter(package["name"] for package in self._packages)
-        return {
-            package["name"]: package["version"]
-            for package in self._packages
-            if times[package["name"]] == 1 and "version" in package
-        }
+        """Return the locked version of each package that has only one."""
+        times = Counter(name for name, _ in self.pins())
+        return {name: version for name, version in self.pins() if times[name] == 1}
 
     def check(self, python: str) -> None:
         """Raise unless the lock is up to date with the project, and has what is asked for."""

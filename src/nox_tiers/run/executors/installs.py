@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import sys
-import uuid
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -60,8 +59,6 @@ class Installs:
         has_scripts = any(job.suite.setup or job.suite.commands for job in jobs)
         store = Store(self._root, spec.name, has_scripts=has_scripts)
         self._stores.append(store)
-        request = self._plan.request
-        is_shard = request.shard.total > 1
         installer = Installer(
             spec,
             self._root,
@@ -70,7 +67,6 @@ class Installs:
             partial(self._run, spec, store),
             lambda text: self._report(Say(text)),
             rebuilds=self._plan.project.rebuilds_environments,
-            sharded_build=(request.build_seed or uuid.uuid4().hex) if is_shard else "",
         )
         try:
             ready = self._pythons[spec.name] = await installer.make_ready()
