@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import inspect
 import os
 import platform
 import stat
@@ -38,8 +37,8 @@ class BuildRecord:
     format: int
     snapshot: str = ""
     environment: str = ""  # its name, or empty for a Python that we did not install
-    recipe: str = ""
-    python: str = ""
+    recipe: str = ""  # a digest of the model's id and revision; the code is among the paths
+    python: str = ""  # what `Present.python` gave
     paths: list[tuple[Use, str, str]] = field(default_factory=list)  # the use, name and state
     distributions: dict[str, str] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
@@ -59,31 +58,6 @@ def build_variables() -> dict[str, str]:
     Those of pytest are removed, since a build must not depend on which test asked for it first.
     """
     return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-
-
-def describe_recipe(recipe: object, root: Path) -> str:
-    """Return a digest of the recipe's name, its arguments and the file that defines it."""
-    arguments: list[object] = []
-    while isinstance(recipe, functools.partial):
-        arguments += [recipe.args, recipe.keywords]
-        recipe = recipe.func
-    function = inspect.unwrap(recipe) if inspect.isroutine(recipe) else type(recipe).__call__
-    code = getattr(function, "__code__", None)
-    source = content_of(Path(code.co_filename)) if code else ""
-    return digest((function.__qualname__, source, _plain(arguments).replace(str(root), "")))
-
-
-def _plain(value: object) -> str:
-    """Return a text for a recipe's argument that is the same in every process."""
-    if isinstance(value, str | bytes | int | float | Path | None):
-        return repr(value)
-    if isinstance(value, dict):
-        return _plain(list(value.items()))
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_plain, value))}]"
-    if isinstance(value, set | frozenset):
-        return f"{{{', '.join(sorted(map(_plain, value)))}}}"
-    return type(value).__qualname__  # the record has the files that this object came from
 
 
 def library_folders() -> list[Path]:

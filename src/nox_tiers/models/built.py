@@ -29,7 +29,6 @@ from nox_tiers.models.build_record import (
     BuildRecord,
     Present,
     build_variables,
-    describe_recipe,
     digest,
 )
 from nox_tiers.models.build_watch import Observed
@@ -48,6 +47,7 @@ from nox_tiers.models.listing import (
 from nox_tiers.models.locking import locked
 from nox_tiers.models.repo import Repo, is_commit, set_mode
 from nox_tiers.models.specs import FetchProgress, ModelSpec, OnProgress
+from nox_tiers.storage import to_json
 
 _KEPT_SECONDS = 7 * 24 * 3600  # a build is kept for this long after its last use
 _ALWAYS_HASHED = 1 << 20  # files up to this size are hashed each time that a build is used
@@ -59,7 +59,7 @@ class BuiltModel:
 
     def __init__(self, model: ModelSpec, root: Path, environment: str) -> None:
         self._name, self._root, self._environment = model.id, root, environment
-        self._recipe = digest((model.id, model.revision, describe_recipe(model.build, root)))
+        self._recipe = digest((model.id, model.revision))
         self._repo = Repo("nox-tiers-built/" + re.sub(r"\W+", "-", model.id, flags=re.ASCII)[:96])
         self._builds = self._repo.folder / "builds"
         self._drafts = self._repo.folder / "drafts"
@@ -182,7 +182,7 @@ class BuiltModel:
             record.snapshot = self._publish(draft, progress)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        text = json.dumps(msgspec.to_builtins(record))
+        text = to_json(record)
         file = self._builds / f"{digest(text)[:40]}.json"
         self._repo.write(file, text)
         set_mode(file, self._repo.mode() & 0o666)  # so that each user can mark it as used

@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import os
 import re
+import socket
+import stat
+import struct
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, get_token, hf_hub_download
@@ -27,18 +30,14 @@ from nox_tiers.models import settings
 from nox_tiers.models.faults import HubBusy, causes, hub_fault, is_disk_full, redacted
 from nox_tiers.models.hub import (
     Answered,
-    Began,
     GetCommit,
     GetFiles,
     GetListing,
-    HubReply,
     HubRequest,
-    Pausing,
-    Received,
+    Working,
 )
 from nox_tiers.models.listing import ListedFile, listed_file
 from nox_tiers.models.repo import is_commit
-from nox_tiers.models.traffic import TrafficMeter
 
 T = TypeVar("T")
 
@@ -48,15 +47,21 @@ _RETRY_SECONDS = 6  # the most from a first failure to the start of the last att
 # more in 55 s. Old releases of huggingface_hub have no parser for that header.
 _SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})")
 _FILES_AT_ONCE = 8
+_BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received in Linux's struct tcp_info
 
 
 class Downloader:
-    """Carries out the requests for one model, and retries those that fail for a passing reason."""
+    """Carries out the requests for one model, and retries after a temporary failure."""
 
-    def __init__(self, name: str, revision: str, send: Callable[[HubReply], None]) -> None:
+    def __init__(self, name: str, revision: str) -> None:
         self._name = name
         self._revision = revision
-        self._send = send
+        self._pausing_until = 0.0
+
+    @property
+    def is_pausing(self) -> bool:
+        """Whether some request is waiting for its next try."""
+        return time.monotonic() < self._pausing_until
 
     def answer(self, request: HubRequest) -> Answered | MachineFault | UserError:
         """Return the result, or else a fault whose message is safe to show."""
@@ -119,13 +124,13 @@ class Downloader:
                 give_up_at = (give_up_at or time.monotonic() + _RETRY_SECONDS) + requested_wait
                 if seconds_left < 0 or time.monotonic() + pause > give_up_at:
                     raise
-            self._send(Pausing(pause))
+            self._pausing_until = max(self._pausing_until, time.monotonic() + pause)
             time.sleep(pause)
 
     def _is_worth_retrying(self, error: Exception) -> bool:
         timed_out = any("Timeout" in type(cause).__name__ for cause in causes(error))
-        may_pass = isinstance(hub_fault(self._name, self._revision, error), MachineFault)
-        return may_pass and not timed_out and not is_disk_full(error)
+        is_temporary = isinstance(hub_fault(self._name, self._revision, error), MachineFault)
+        return is_temporary and not timed_out and not is_disk_full(error)
 
 
 def _take_over_retries() -> None:
@@ -155,46 +160,48 @@ def _without_token(message: str) -> str:
     return message.replace(token, "***") if token and len(token) > 7 else message
 
 
-@contextmanager
-def _reporting_traffic(send: Callable[[HubReply], None]) -> Iterator[None]:
-    meter, done = TrafficMeter(), threading.Event()
+def _received_by_socket() -> dict[int, int]:
+    """Return the bytes that each open TCP socket of this process has received, by its inode.
 
-    def report() -> None:
-        while not done.wait(0.1):
-            send(Received(meter.received()))
+    huggingface_hub writes nothing to disk until it has 10 MiB of a file, and Xet buffers far more.
+    So the size of a file cannot tell a slow transfer from a stalled one, but this count can.
+    """
+    counts = {}
+    if sys.platform == "linux":
+        for entry in Path("/proc/self/fd").glob("*"):
+            with suppress(OSError, struct.error):  # it has just closed, or is not TCP
+                status = entry.stat()
+                if stat.S_ISSOCK(status.st_mode):
+                    with socket.fromfd(int(entry.name), socket.AF_INET, socket.SOCK_STREAM) as copy:
+                        info = copy.getsockopt(
+                            socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size
+                        )
+                    (counts[status.st_ino],) = _BYTES_RECEIVED.unpack(info)
+    return counts
 
-    reporter = threading.Thread(target=report)
-    reporter.start()
-    try:
-        yield
-    finally:
-        done.set()
-        reporter.join()
+
+def _serve(parent: Connection, downloader: Downloader) -> None:
+    """Answer each request in a thread, and meanwhile tell the parent how it is going."""
+    pool = ThreadPoolExecutor(1)
+    while True:
+        request = parent.recv()
+        received = _received_by_socket()
+        before = sum(received.values())
+        answer = pool.submit(downloader.answer, request)
+        while not answer.done():
+            received |= _received_by_socket()  # a socket that has closed keeps its last count
+            parent.send(Working(sum(received.values()) - before, downloader.is_pausing))
+            wait([answer], timeout=0.1)
+        parent.send(answer.result())
 
 
 def main(descriptor: int, name: str, revision: str) -> None:
     # The parent has the model's lock, so this process must write nothing once the parent is gone.
-    # Where the system has no signal for that, the next report of traffic fails and ends it.
+    # Where the system has no signal for that, the next message to the parent fails.
     die_with_parent()
-    parent, sending = Connection(descriptor), threading.Lock()
-
-    def send(reply: HubReply) -> None:
-        try:
-            with sending:
-                parent.send(reply)
-        except OSError:
-            os._exit(1)
-
-    downloader = Downloader(name, revision, send)
-    while True:
-        try:
-            request = parent.recv()
-        except (EOFError, OSError):
-            os._exit(0)  # a normal exit would wait for the threads that still download
-        send(Began())
-        with _reporting_traffic(send):
-            answer = downloader.answer(request)
-        send(answer)
+    with suppress(EOFError, OSError):
+        _serve(Connection(descriptor), Downloader(name, revision))
+    os._exit(0)  # a normal exit would wait for the threads that still download
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from nox_tiers.units import show_duration
 
 _TICK_SECONDS = 0.2
 _START_SECONDS = 60  # the child may take this long to import, even if the stall limit is shorter
+_ANSWER_BYTES = 1 << 16  # beside the files themselves, this many bytes count as progress
 
 
 class GetCommit(NamedTuple):
@@ -53,20 +54,11 @@ class GetFiles(NamedTuple):
     umask: int
 
 
-class Began(NamedTuple):
-    """Says that the child has read a request, so the stall limit now applies."""
+class Working(NamedTuple):
+    """What the child says ten times a second, from when it reads a request until it answers."""
 
-
-class Pausing(NamedTuple):
-    """Says that the child waits before it tries again, which is not a stall."""
-
-    seconds: float
-
-
-class Received(NamedTuple):
-    """Says how many bytes the child has received from the network for this request."""
-
-    size: int
+    received: int  # the bytes that have come from the network for this request
+    is_pausing: bool  # whether it waits before another try, which is not a stall
 
 
 class Answered(NamedTuple):
@@ -76,7 +68,7 @@ class Answered(NamedTuple):
 
 
 HubRequest = GetCommit | GetListing | GetFiles
-HubReply = Began | Pausing | Received | Answered | MachineFault | UserError
+HubReply = Working | Answered | MachineFault | UserError
 
 
 class Hub:
@@ -98,17 +90,19 @@ class Hub:
         total = sum(file.size or 0 for file in files)
         done = 0
 
-        def report_and_measure(received: int) -> int:
+        def report_position(received: int) -> int:
             nonlocal done
             written = self._bytes_written(commit, files)
             done = min(total, max(done, written, received))
             progress(FetchProgress("downloading", done, total))
-            return written
+            # Received bytes show progress long before they reach the disk. Only so many of them
+            # count, or else a transfer that keeps starting over would never be ended.
+            return written + min(received, 4 * total + _ANSWER_BYTES)
 
         progress(FetchProgress("downloading", 0, total))
         umask = ~self._repo.mode() & 0o077 | 0o002
         request = GetFiles(commit, [file.name for file in files], self._repo.root, umask)
-        self._ask(request, report_and_measure, total)
+        self._ask(request, report_position)
         progress(FetchProgress("downloading", total, total))
 
     def close(self) -> None:
@@ -119,67 +113,27 @@ class Hub:
     def _ask(
         self,
         request: HubRequest,
-        on_tick: Callable[[int], int] = lambda received: 0,
-        expected_bytes: int = 0,
+        position_at: Callable[[int], int] = lambda received: min(received, _ANSWER_BYTES),
     ) -> Any:
         """Return the hub's answer, or raise a fault once the child has been killed.
 
-        `on_tick` is given the bytes received so far, and returns the bytes that are on disk.
+        `position_at` turns the bytes received into a number that grows while there is progress.
         """
         try:
-            return self._await_answer(request, on_tick, expected_bytes)
+            self._child = self._child or _Child(self._name, self._revision)
+            return self._child.answer(request, position_at)
         except BaseException:
             self.close()  # the child must stop writing before the caller releases the lock
             raise
-
-    def _await_answer(
-        self, request: HubRequest, on_tick: Callable[[int], int], expected_bytes: int
-    ) -> Any:
-        limit = settings.stall_limit()
-        seconds_left = limit if self._child else max(limit, _START_SECONDS)
-        self._child = self._child or _Child(self._name, self._revision, limit)
-        last_tick = time.monotonic()
-        # Received bytes show progress long before a buffer reaches the disk. Only so many of them
-        # count, or else a transfer that keeps starting over would never be ended.
-        most_received = 4 * expected_bytes + (1 << 16)
-        received = furthest = 0
-        for reply in self._child.replies_to(request):
-            # A long gap means that this process was suspended, which is not the hub's fault.
-            seconds_left -= min(time.monotonic() - last_tick, 5 * _TICK_SECONDS)
-            last_tick = time.monotonic()
-            match reply:
-                case Answered(value):
-                    return value
-                case MachineFault() | UserError():
-                    raise reply
-                case Began():
-                    seconds_left = limit
-                case Pausing(seconds):
-                    # One file's short pause must not cut another file's long pause short.
-                    seconds_left = max(seconds_left, seconds + limit)
-                case Received(size):
-                    received = size
-            position = on_tick(received) + min(received, most_received)
-            if position > furthest:
-                furthest, seconds_left = position, max(seconds_left, limit)
-            if seconds_left < 0:
-                break
-        raise MachineFault(
-            redacted(
-                f"model {self._name}: the transfer from {settings.endpoint()} stalled, with no "
-                f"progress for {show_duration(limit)}. {TRY_LATER} "
-                f"To wait longer, raise {settings.STALL_VARIABLE}."
-            )
-        )
 
     def _bytes_written(self, commit: str, files: Sequence[ListedFile]) -> int:
         written = 0
         for file in files:
             if (self._repo.snapshots / commit / file.name).exists():
                 written += file.size or 0
-        for partial in self._repo.blobs.glob("*.incomplete"):
+        for unfinished in self._repo.blobs.glob("*.incomplete"):
             with suppress(FileNotFoundError):
-                status = partial.stat()
+                status = unfinished.stat()
                 written += min(status.st_size, status.st_blocks * 512)  # the file may be sparse
         return written
 
@@ -187,13 +141,13 @@ class Hub:
 class _Child:
     """A running `downloader` process, and the connection to it."""
 
-    def __init__(self, name: str, revision: str, stall_limit: float) -> None:
-        self._name = name
+    def __init__(self, name: str, revision: str) -> None:
+        self._name, self._stall_limit = name, settings.stall_limit()
         self._scratch = TemporaryDirectory(prefix="nox-tiers-", ignore_cleanup_errors=True)
         self._log = Path(self._scratch.name, "output")
         variables = {
             # The library reconnects five times, and must not give up before our own limit.
-            "HF_HUB_DOWNLOAD_TIMEOUT": str(max(10, round(stall_limit / 6))),
+            "HF_HUB_DOWNLOAD_TIMEOUT": str(max(10, round(self._stall_limit / 6))),
             # Xet retries without telling us, and by default would pause for minutes.
             "HF_XET_CLIENT_RETRY_MAX_DURATION": "3s",
             # Xet needs a folder to write in, and a container's user may have no home.
@@ -214,7 +168,32 @@ class _Child:
                 env=variables,
             )
 
-    def replies_to(self, request: HubRequest) -> Iterator[HubReply | None]:
+    def answer(self, request: HubRequest, position_at: Callable[[int], int]) -> Any:
+        """Return the answer to a request. Raise if the request fails, or stalls for too long."""
+        seconds_left, furthest = max(self._stall_limit, _START_SECONDS), -1
+        last_tick = time.monotonic()
+        for reply in self._replies_to(request):
+            # A long gap means that this process was suspended, which is not the hub's fault.
+            seconds_left -= min(time.monotonic() - last_tick, 5 * _TICK_SECONDS)
+            last_tick = time.monotonic()
+            match reply:
+                case Answered(value):
+                    return value
+                case MachineFault() | UserError():
+                    raise reply
+                case Working(received, is_pausing):
+                    position = position_at(received)
+                    if position > furthest or is_pausing:
+                        seconds_left, furthest = self._stall_limit, max(furthest, position)
+            if seconds_left < 0:
+                break
+        raise MachineFault(
+            f"model {self._name}: the transfer from {redacted(settings.endpoint())} stalled, with "
+            f"no progress for {show_duration(self._stall_limit)}. {TRY_LATER} "
+            f"To wait longer, raise {settings.STALL_VARIABLE}."
+        )
+
+    def _replies_to(self, request: HubRequest) -> Iterator[HubReply | None]:
         """Send the request and yield each reply. Yield None for each tick without a reply."""
         try:
             self._connection.send(request)

@@ -66,7 +66,7 @@ def no_child(hub, tmp_path, monkeypatch):
     """Answer the requests to the hub in this process, with no pause before a retry."""
 
     def ask(self, request, *_):
-        reply = downloader.Downloader(self._name, self._revision, lambda _: None).answer(request)
+        reply = downloader.Downloader(self._name, self._revision).answer(request)
         if isinstance(reply, Exception):
             raise reply
         return reply.value

@@ -13,7 +13,7 @@ NAME = "org/tiny"
 
 
 def ask_for_main():
-    return downloader.Downloader(NAME, "main", lambda _: None).answer(GetCommit("main", retry=True))
+    return downloader.Downloader(NAME, "main").answer(GetCommit("main", retry=True))
 
 
 @pytest.fixture
