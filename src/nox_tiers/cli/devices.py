@@ -32,7 +32,9 @@ def main(call: Call) -> int:
             parser.error("--on does not go with --json; leave one out")
         from nox_tiers.ci.cluster.surveying import ask_each_group
 
-        arguments = ["-s", call.session, "--", *["--check"] * options.check]
+        arguments = ["-s", call.session, "--"]
+        if options.check:
+            arguments.append("--check")
         return ask_each_group(call.project, cluster_named(call.project, options.on), arguments)
     if options.check:
         return _check(as_json=options.json)

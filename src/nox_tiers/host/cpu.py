@@ -45,9 +45,9 @@ def find_cores(memory: int, root: Path = Path("/")) -> tuple[Device, ...]:
     for cgroup in _cgroups("cpu", root):
         quota = _quota(cgroup)
         if quota and quota < len(cores):
-            # A quota is time on any core, so other containers must not compete for these cores'
-            # leases.
-            # Their uuids name the cgroup by its inode, since each container sees its path as "/".
+            # A quota gives time on any core, so two containers that both take "core 0" do not
+            # compete for it. Their uuids therefore name the cgroup. They do so by its inode, since
+            # each container sees its own cgroup's path as "/".
             cores, scope = cores[:quota], f"-cgroup-{cgroup.stat().st_ino}"
     share = memory // len(cores)
     return tuple(Device(f"cpu-{core}{scope}", f"cpu{core}", "CPU", "cpu", share) for core in cores)

@@ -93,7 +93,7 @@ def _detect_gpus(
 
 
 def _unmet_mask(environ: Mapping[str, str]) -> str:
-    """Return a complaint about an inherited mask that names GPUs, for a host that shows none."""
+    """On a host where no GPU was found, return a complaint if an inherited mask names some."""
     for vendor in VENDORS.values():
         for variable, mask in _masks_obeyed(vendor, environ).items():
             if _NAMES_A_DEVICE.match(mask) and not _is_hidden(vendor, environ):
@@ -111,7 +111,7 @@ def _masks_obeyed(vendor: Vendor, environ: Mapping[str, str]) -> dict[str, str]:
 def _is_hidden(vendor: Vendor, environ: Mapping[str, str]) -> bool:
     """Return whether an inherited mask hides all of this vendor's GPUs."""
     for variable, mask in _masks_obeyed(vendor, environ).items():
-        # A vendor such as Intel has a special value for this, because its empty mask shows all.
+        # Intel needs a special value to hide its GPUs, because its empty mask shows them all.
         if special := vendor.mask_for([]).get(variable):
             if mask == special:
                 return True

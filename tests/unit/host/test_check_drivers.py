@@ -35,7 +35,7 @@ def test_detected_partitions_are_known_by_the_address_that_hip_gives(tmp_path, c
         (tmp_path / name).write_text(text)
     cards("0,1")
     gpus, _ = amd.find_gpus({}, tmp_path)
-    assert [Hip.identity_of(gpu, tmp_path) for gpu in gpus] == Hip().visible() == ADDRESSES
+    assert [amd.pci_address_of(gpu, tmp_path) for gpu in gpus] == Hip().visible() == ADDRESSES
 
 
 def test_hip_follows_the_mask_takes_memory_and_names_its_errors(tmp_path, cards):

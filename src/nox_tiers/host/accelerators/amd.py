@@ -15,6 +15,7 @@ from nox_tiers.host.accelerators.vendor import (
     Profile,
     Unreadable,
     entries_of,
+    no_access,
     shortfall_notes,
 )
 from nox_tiers.host.machine import Device, MemoryUse
@@ -108,7 +109,7 @@ def find_gpus(environ: Mapping[str, str], root: Path = Path("/")) -> tuple[list[
 
 
 def _refuse_if_unreadable(present: list[_Node], root: Path) -> None:
-    """Raise `Unreadable` if /dev has AMD GPUs, for a host on which none can be used.
+    """On a host where no AMD GPU can be used, raise `Unreadable` if /dev shows that it has some.
 
     The topology alone proves nothing, because a container without GPUs also sees the host's.
     """
@@ -118,10 +119,7 @@ def _refuse_if_unreadable(present: list[_Node], root: Path) -> None:
         raise Unreadable(f"this host has /dev/kfd, but /{_TOPOLOGY} cannot be read")
     cards = [node for node in present if not _INTEGRATED.search(node.name)]
     if any((root / "dev/dri" / card.render_node).exists() for card in cards):
-        raise Unreadable(
-            "this host has AMD GPUs, but this user may not open /dev/kfd or their files in "
-            "/dev/dri; join the group that owns those files"
-        )
+        raise no_access("AMD GPUs", "/dev/kfd or their files in /dev/dri")
 
 
 def memory_in_use(gpus: Sequence[Device], root: Path = Path("/")) -> dict[str, MemoryUse]:
@@ -141,6 +139,14 @@ def memory_in_use(gpus: Sequence[Device], root: Path = Path("/")) -> dict[str, M
 def mask_for(gpus: Sequence[Device]) -> dict[str, str]:
     """Return HIP's and CUDA's masks with the same value, because Ray refuses two that differ."""
     return dict.fromkeys(PROFILE.masks, ",".join(gpu.label for gpu in gpus))
+
+
+def pci_address_of(gpu: Device, root: Path = Path("/")) -> str:
+    """Return the address that HIP gives a GPU. Its last digit numbers a card's partitions."""
+    for facts in map(_properties, (root / _TOPOLOGY).glob("[0-9]*")):
+        if gpu.uuid == f"{_UUID_PREFIX}renderD{facts.get('drm_render_minor')}":
+            return f"{_card_address(facts)[:-1]}{facts.get('location_id', 0) & 7}"
+    return gpu.uuid
 
 
 def _within_rocr_mask(nodes: list[_Node], mask: str) -> list[_Node]:

@@ -17,6 +17,7 @@ from nox_tiers.host.accelerators.vendor import (
     Profile,
     Unreadable,
     ascending_mask,
+    no_access,
     output_of,
     shortfall_notes,
     whole_host,
@@ -66,10 +67,7 @@ def find_gpus(environ: Mapping[str, str], root: Path = Path("/")) -> tuple[list[
     if not (files := list((root / "dev").glob("davinci[0-9]*"))):
         return [], []
     if not all(os.access(file, os.R_OK | os.W_OK) for file in files):
-        raise Unreadable(
-            "this host has Ascend NPUs, but this user may not open /dev/davinci*; "
-            "join the group that owns those files"
-        )
+        raise no_access("Ascend NPUs", "/dev/davinci*")
     indices, notes = _within_mask(environ.get(_MASK), len(files))
     if not indices:
         return [], notes

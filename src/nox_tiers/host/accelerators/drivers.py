@@ -2,26 +2,23 @@
 
 Only a child process may create a driver, because a process that has started one cannot fork safely.
 `devices --check` does so in its workers. `nvidia.py` runs this file as a script, which prints the
-UUIDs that CUDA sees; so the file may import only the standard library.
+UUIDs that CUDA sees; so its own imports must be from the standard library.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
-import re
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_ulonglong, c_void_p
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from nox_tiers.host.machine import Device
 
-_NO_DEVICE = 100  # both libraries return this status, rightly, under an empty mask
-_KFD_NODES = "sys/devices/virtual/kfd/kfd/topology/nodes"
+_NO_DEVICE = 100  # under an empty mask, both libraries return this status, which is no fault
 
 
 class DriverError(Exception):
@@ -120,14 +117,10 @@ class Hip:
         raise NoLibrary(f"{names[0]} cannot be loaded; add its folder to LD_LIBRARY_PATH")
 
     @staticmethod
-    def identity_of(gpu: Device, root: Path = Path("/")) -> str:
-        for file in (root / _KFD_NODES).glob("*/properties"):
-            with suppress(OSError, KeyError):  # the node is a CPU, or another container's GPU
-                facts = dict(re.findall(r"^(\w+) (\d+)$", file.read_text(), re.MULTILINE))
-                if gpu.uuid.endswith(f"renderD{facts['drm_render_minor']}"):
-                    domain, place = int(facts.get("domain", 0)), int(facts["location_id"])
-                    return f"{domain:04x}:{place >> 8 & 255:02x}:{place >> 3 & 31:02x}.{place & 7}"
-        return gpu.uuid
+    def identity_of(gpu: Device) -> str:
+        from nox_tiers.host.accelerators.amd import pci_address_of
+
+        return pci_address_of(gpu)
 
     def version(self) -> str:
         self._call("hipRuntimeGetVersion", byref(number := c_int()))

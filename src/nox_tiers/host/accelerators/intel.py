@@ -20,6 +20,7 @@ from nox_tiers.host.accelerators.vendor import (
     Unreadable,
     ascending_mask,
     entries_of,
+    no_access,
     output_of,
     shortfall_notes,
     whole_host,
@@ -64,10 +65,7 @@ def find_gpus(environ: Mapping[str, str], root: Path = Path("/")) -> tuple[list[
         return [], shortfall_notes(_MASK, _NO_DEVICE, 0, "Intel")
     if not any(map(_is_discrete, usable)):
         if closed:
-            raise Unreadable(
-                "this host has Intel GPUs, but this user may not open their files in /dev/dri; "
-                "join the group that owns those files"
-            )
+            raise no_access("Intel GPUs", "their files in /dev/dri")
         return [], notes
     try:
         gpus = _devices_in_order(usable, environ)
@@ -133,12 +131,12 @@ def _devices_in_order(usable: list[str], environ: Mapping[str, str]) -> list[Dev
     if by_card and "." in environ.get(_MASK, ""):
         raise Unreadable(f"{_MASK} names parts of cards, which needs ZE_FLAT_DEVICE_HIERARCHY=FLAT")
     cards = [card for card in _read_cards(environ) if card.address in usable]
-    if missing := set(filter(_is_discrete, usable)) - {
-        card.address for card in cards if card.memory
-    }:
+    described = {card.address for card in cards if card.memory}
+    if missing := set(filter(_is_discrete, usable)) - described:
         raise Unreadable(f"`xpu-smi discovery` does not describe the card at {min(missing)}")
-    in_bus_order = environ.get("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "0") != "0"
-    cards.sort(key=lambda card: (not (in_bus_order or _is_discrete(card.address)), card.address))
+    cards.sort(key=lambda card: card.address)
+    if environ.get("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "0") == "0":  # An integrated GPU comes last.
+        cards.sort(key=lambda card: not _is_discrete(card.address))
     parts = [(card, tile) for card in cards for tile in range(1 if by_card else card.tiles)]
     return [
         Device(

@@ -206,7 +206,7 @@ def _read_card(nvml: Nvml, handle: object, notes: list[str]) -> _Card:
 def _read_instances(
     nvml: Nvml, card: object, card_uuid: str, card_name: str
 ) -> Iterator[tuple[str, Device]]:
-    """Yield each MIG instance of a card, after the id that older drivers gave it."""
+    """Yield (the id that older drivers gave it, the device) for each MIG instance of a card."""
     for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
         try:
             handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
@@ -256,17 +256,16 @@ def _apply_compute_modes(
         # listener.
         if any(line.endswith(f" {control}") for line in text_of(_UNIX_SOCKETS).splitlines()):
             exclusive = []
-    for affected, effect, mode in (
-        (prohibited, "left out", "prohibited"),
-        (exclusive, "not shared", "exclusive"),
-    ):
-        if affected:
-            labels = ",".join(gpu.label for gpu in affected)
-            notes.append(
-                f"NVIDIA GPU {labels} is {effect}: its compute mode "
-                f"is {mode}; `nvidia-smi -c DEFAULT` changes that"
-            )
+    if prohibited:
+        notes.append(_mode_note(prohibited, "is left out: its compute mode is prohibited"))
+    if exclusive:
+        notes.append(_mode_note(exclusive, "is not shared: its compute mode is exclusive"))
     return [replace(gpu, shareable=gpu not in exclusive) for gpu in gpus if gpu not in prohibited]
+
+
+def _mode_note(gpus: list[Device], effect: str) -> str:
+    labels = ",".join(gpu.label for gpu in gpus)
+    return f"NVIDIA GPU {labels} {effect}; `nvidia-smi -c DEFAULT` changes that"
 
 
 def _compute_mode(nvml: Nvml, gpu: Device) -> int | None:
@@ -339,18 +338,19 @@ def _visible(
             str(index): card.devices[0].uuid for index, card in enumerate(cards) if card.devices
         }
         uuids = _uuids_in(entries, lambda entry: by_index.get(_index_in(entry)))
-        order_is_moot = all_read and (
-            len(cards) == 1 or (has_sure_indices and len(uuids) == len(cards))
-        )
+        # CUDA's order does not matter if there is one card, or if the mask names them all.
+        names_all = has_sure_indices and len(uuids) == len(cards)
+        any_order_will_do = all_read and (len(cards) == 1 or names_all)
         # CUDA's default order, fastest first, leaves cards of one kind in bus order.
         in_our_order = environ.get(_CUDA_ORDER) == _BUS_ORDER
         in_bus_order = in_our_order or len({card.name for card in cards}) == 1
-        if _index_in(mask.strip()) and not (order_is_moot or (has_sure_indices and in_bus_order)):
+        is_certain = any_order_will_do or (has_sure_indices and in_bus_order)
+        if _index_in(mask.strip()) and not is_certain:
             gpus = _as_cuda_sees(gpus, environ, notes)
             uuids = [gpu.uuid for gpu in gpus]
         else:
             notes += shortfall_notes(CUDA_MASK, mask, len(uuids), "NVIDIA")
-        if len(uuids) == len(entries) == 1 and (in_our_order or order_is_moot):
+        if len(uuids) == len(entries) == 1 and (in_our_order or any_order_will_do):
             # A single inherited index names the same device in a worker, so pass it on as it is.
             gpus = [replace(gpu, label=_index_in(entries[0])) for gpu in gpus]
     return [gpu for uuid in uuids for gpu in gpus if gpu.uuid == uuid]

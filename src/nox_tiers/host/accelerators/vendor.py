@@ -64,6 +64,13 @@ class Unreadable(Exception):
     """The host has devices that cannot be read. The message says why."""
 
 
+def no_access(devices: str, files: str) -> Unreadable:
+    return Unreadable(
+        f"this host has {devices}, but this user may not open {files}; "
+        "join the group that owns those files"
+    )
+
+
 def entries_of(mask: str) -> list[str]:
     """Split a mask such as "0, 2," into its entries."""
     return [entry.strip() for entry in mask.rstrip(", ").split(",")] if mask.strip() else []

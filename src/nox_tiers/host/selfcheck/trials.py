@@ -223,7 +223,7 @@ class _Trials:
                     self._why_not_free[gpu] = reason
                 else:
                     self._leases[gpu] = lease = self._add_lease({gpu.uuid: gpu.memory})
-                    # The lease is not vacant, because a worker that is stuck must keep its device.
+                    # With vacant=False, a worker that cannot be killed keeps its device leased.
                     self._cleanup.callback(lease.release, vacant=False)
 
     async def _mask(self, gpus: Sequence[Device], vendor: str) -> Trial:
