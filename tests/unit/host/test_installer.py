@@ -62,6 +62,12 @@ class Agent:
         if "virtualenv" in command:
             (environment / "bin").mkdir()
             (environment / "bin/python").touch()
+        if command[-1].endswith(".whl") or "nox-tiers==0" in command:
+            (own := environment / PACKAGES / "nox_tiers-0.dist-info").mkdir(
+                parents=True, exist_ok=True
+            )
+            (own / "direct_url.json").write_text('{"archive_info": {}}')
+            (own / "RECORD").write_text("ours" if command[-1].endswith(".whl") else "released")
         if "uninstall" in command:
             shutil.rmtree(environment / PACKAGES / f"{command[-1]}-1.dist-info")
         places = (word.partition("[")[0] for word in command)
@@ -235,6 +241,11 @@ def test_the_index_is_asked_only_in_ci_and_only_if_a_package_is_not_pinned(agent
 def test_a_project_whose_requirements_cannot_be_read_is_never_merely_updated(agent):
     agent.job(PROJECT | {"engine/code": "develop"}, EDITABLE)
     assert agent.job({"engine/requirements.txt": "a==2"}, EDITABLE)[0] == ["installing"]
+
+
+def test_a_requirement_cannot_replace_the_running_nox_tiers(agent):
+    agent.job(PROJECT, replace(COPIED, install=("./engine", "nox-tiers==0")))
+    assert (agent.environment / PACKAGES / "nox_tiers-0.dist-info/RECORD").read_text() == "ours"
 
 
 def test_a_package_that_a_script_replaced_at_the_same_version_is_noticed(agent):

@@ -199,11 +199,11 @@ class Installer:
         tool = self._begin("installing", folder, inputs)
         await tool.create(self.python)
         own_digest = await in_thread(own_wheel.digest)
-        # Install nox-tiers first, for a project that depends on it, and again last, in case the
-        # declared requirements have replaced it.
-        await tool.install_nox_tiers()
+        await tool.install_nox_tiers()  # It comes first, for a project that depends on it.
+        ours = fingerprints_in(folder).get("nox-tiers")
         reads = await self._install_declared(tool, inputs, only_projects=False)
-        await tool.install_nox_tiers()
+        if fingerprints_in(folder).get("nox-tiers") != ours:  # A requirement has replaced it.
+            await tool.install_nox_tiers()
         if not await in_thread(partial(self._has_our_python, folder)):
             raise UserError(
                 f"it was to have {self.python.version}, but was made with another Python; unset "
