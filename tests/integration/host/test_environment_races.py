@@ -3,6 +3,7 @@
 import site
 
 import pytest
+from support.advising import quick_run
 from support.probing import assert_green, note, notes, wait_for, wait_for_output, write
 from support.witness import assert_refused
 
@@ -85,7 +86,7 @@ def test_a_failed_install_is_explained_and_spares_a_project_that_is_built_from_a
             (packages / "outer.pth").write_text("\\n".join(lines))
         """,
     )
-    run = checkout.run()
+    run = quick_run(checkout)
     assert_refused(run, "broken", "absent-package")
     assert [run.row(name)["outcome"] for name in ("test_a", "test_b")] == ["passed"] * 2
     assert not notes(checkout, "ran")

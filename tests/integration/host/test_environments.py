@@ -1,10 +1,19 @@
-"""The Python that tests run in. Building one needs pip to reach an index."""
+"""The Python that tests run in, with real virtualenv and pip, and a folder of wheels as index."""
 
+import asyncio
+import os
+import site
+import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
+from support.advising import quick_run, quick_tool
 from support.witness import Witness, assert_passed
+
+from nox_tiers.host.environments import own_wheel
+from nox_tiers.host.environments.package_tools import Pip
 
 
 @pytest.fixture
@@ -12,24 +21,38 @@ def witness(project):
     return Witness(project)
 
 
-def write_wheel(folder, version):
-    folder.mkdir(exist_ok=True)
-    name, info = "nox_tiers_sample", f"nox_tiers_sample-{version}.dist-info"
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(f"{name}.py", f"VERSION = '{version}'")
-        wheel.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        )
-        wheel.writestr(
-            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        wheel.writestr(f"{info}/RECORD", "")
+def write_wheel(project, name, version, files):
+    info = f"{name}-{version}.dist-info"
+    files = files | {
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/RECORD": "",
+    }
+    path = project.write(f"wheels/{name}-{version}-py3-none-any.whl", "")
+    with zipfile.ZipFile(path, "w") as wheel:
+        for file, text in files.items():
+            wheel.writestr(file, text)
 
 
-def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness):
-    project.env["PIP_COMPILE"] = "0"
-    for version in ("1.0", "2.0"):
-        write_wheel(project.root / "wheels", version)
+def release(project, version):
+    write_wheel(project, "nox_tiers_sample", version, {"nox_tiers_sample.py": f"V = '{version}'"})
+
+
+@pytest.fixture
+def no_index(project, monkeypatch):
+    """Replace what nox-tiers requires with one small wheel, which leads to our own packages."""
+    assert any(line.startswith("pytest") for line in own_wheel.requirements())
+    monkeypatch.setattr(own_wheel, "requirements", lambda: ["pytest-and-more"])
+    lines = [f"import site; site.addsitedir({folder!r})" for folder in site.getsitepackages()]
+    write_wheel(project, "pytest_and_more", "1", {"outer.pth": "\n".join(lines)})
+    project.env |= {"PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": os.devnull, "PIP_COMPILE": "0"}
+    project.env["VIRTUALENV_SYMLINK_APP_DATA"] = "1"  # Its pip is then already compiled.
+    project.env.pop("PIP_FIND_LINKS", None)
+
+
+def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness, no_index):
+    release(project, "1.0")
+    release(project, "2.0")
     project.write("constraints/default.txt", "nox-tiers-sample==1.0\n")
     project.declare("""
         l2 = Tier("l2")
@@ -39,24 +62,31 @@ def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness
         own = Suite("own", paths=["tests/test_a.py"])
         outer = Suite("outer", paths=["tests/test_b.py"], environment="host")
     """)
-    body = "import nox_tiers_sample; note(version=nox_tiers_sample.VERSION)"
+    body = "import nox_tiers_sample; note(version=nox_tiers_sample.V)"
     witness.write("tests/test_a.py", test_own=("", body))
     witness.write("tests/test_b.py", test_outer="")
-    assert_passed(project.tool("lock"))
+    assert_passed(quick_tool(project, "lock"))
     [by_hand] = project.root.glob(".nox-tiers/default.txt.*")
     assert by_hand.read_text() == "nox-tiers-sample==1.0\n"
     pins = (project.root / "constraints/default.txt").read_text()
     assert "nox-tiers-sample==2.0" in pins
-    assert "pytest==" in pins
+    assert "pytest-and-more==" in pins
 
-    write_wheel(project.root / "wheels", "3.0")  # only the pins keep this one out
-    run = project.run()
+    release(project, "3.0")  # only the pins keep this one out
+    run = quick_run(project)
     assert_passed(run)
     assert run.output.count("installing the environment") == 1
     seen = witness.take_by_name()
     assert seen["test_own"].python != sys.prefix
     assert seen["test_own"].notes["version"] == "2.0"
     assert seen["test_outer"].python == sys.prefix
+
+    async def run_step(step):
+        subprocess.run(step.argv, cwd=project.root, env=project.env, check=True)
+
+    pip = Pip(Path(seen["test_own"].python), project.scratch / "log", run_step)
+    unpinned = ["--find-links", "wheels", "nox-tiers-sample"]
+    assert asyncio.run(pip.would_upgrade({"nox-tiers-sample"}, unpinned))
 
 
 def test_no_venv_installs_nothing_and_workers_share_a_preload_but_not_their_masks(project, witness):

@@ -4,6 +4,7 @@ import fcntl
 import json
 import signal
 
+from support.advising import quick_run
 from support.probing import notes, wait_for, write
 from support.projects import wait_until
 
@@ -16,7 +17,7 @@ def test_a_preload_that_aborts_and_a_report_that_cannot_be_written_change_no_out
     write(
         project, "tests/test_a.py", "import engine\ndef test_a(): pass\ndef test_b(): assert False"
     )
-    run = project.run("l2", "--junitxml", "/dev/full/junit.xml")
+    run = quick_run(project, "--junitxml", "/dev/full/junit.xml")
     assert (run.returncode, "cannot write the report" in run.output) == (1, True)
     assert "FAILED tests/test_a.py::test_b" in run.stdout
     assert (run.outcomes, run.result["faults"]) == ({"test_a": "passed", "test_b": "failed"}, [])
@@ -46,7 +47,7 @@ def test_a_suite_whose_collection_times_out_does_not_take_its_includer_with_it(p
         outer = Suite("outer", paths=["tests"], includes=["slow"])
     """)
     write(project, "tests/test_a.py", 'os.environ.get("HANG") and hang_in_c()\ndef test_a(): pass')
-    run = project.run()
+    run = quick_run(project)
     assert (run.returncode, run.row("test_a")["outcome"]) == (1, "passed")
 
 
@@ -64,7 +65,7 @@ def test_a_part_keeps_its_template_and_one_that_still_imports_is_no_stuck_device
         'note("imports", name := os.environ["NAME"]); name == "slow" and hang_in_c()',
     )
     write(project, "tests/test_a.py", "def test_a(): pass")
-    run = project.run("l2", "--serial")
+    run = quick_run(project, "--serial")
     assert sorted(name for name in notes(project, "imports") if name != "slow") == [*"abcd"]
     assert [row["outcome"] for row in run.rows] == ["timed_out", *["passed"] * 4]
 
@@ -90,7 +91,7 @@ def test_a_killed_run_leaves_no_secret(project):
     running.process.kill()
     wait_until(lambda: not project.processes())
     left = [file.read_text() for file in running.out.rglob("*") if file.is_file()]
-    for text in (*left, running.output, project.run("l2", "--collect-only").output):
+    for text in (*left, running.output, quick_run(project, "--collect-only").output):
         assert not any(part in text for part in ("AKIA", "Zk9q7", "vB8n", "hunter2")), text
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support.advising import quick_tool
+from support.advising import quick_run, quick_tool
 from support.mock_hub import FILES, MockHub
 from support.projects import wait_until
 from support.witness import Witness, assert_passed, assert_refused
@@ -55,7 +55,7 @@ def test_two_runs_at_once_fetch_each_file_once_and_build_once(project, witness, 
 
     Path(snapshot, "config.json").write_text("edited")
     project.write("vocabulary", "new")
-    run = project.run()
+    run = quick_run(project)
     assert_passed(run)
     assert f"{snapshot}/config.json is replaced" in run.output
     assert "made is built again, since vocabulary changed" in run.output
@@ -86,7 +86,7 @@ def test_the_choice_heeds_tier_and_group_and_only_chosen_models_are_fetched(proj
         test_deselected="model('org/gated')",
         test_skipped="skip; model('org/gated')",
     )
-    run = project.run("l2", "-k", "not deselected")
+    run = quick_run(project, "-k", "not deselected")
     seen = witness.take_by_name()
     assert (seen["test_chat"].notes["id"], seen["test_chat"].notes["files"]) == (
         "org/short",
@@ -101,7 +101,7 @@ def test_the_choice_heeds_tier_and_group_and_only_chosen_models_are_fetched(proj
 def test_an_undeclared_model_is_an_error_before_any_test_runs(project, witness, hub):
     project.declare('l2 = Tier("l2")\ntiny = Model("org/tiny")')
     witness.write("tests/test_a.py", test_a="", test_b="model('org/tinny')")
-    run = project.run()
+    run = quick_run(project)
     assert_refused(run, "org/tinny", "did you mean", "org/tiny", "tests/test_a.py")
     assert witness.take() == []
     assert hub.requests == []
@@ -130,7 +130,7 @@ def test_a_suites_models_come_ahead_and_others_on_demand_outside_the_timeout(pro
             assert (server.path / "model.safetensors").exists()
         """,
     )
-    run = project.run()
+    run = quick_run(project)
     assert_passed(run)
     assert run.result["tiers"][0]["waits"]["fetch"] >= 3
 
