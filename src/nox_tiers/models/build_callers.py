@@ -42,7 +42,7 @@ class Callers:
         return any(_module_of(frame).startswith(_MODULE_FINDERS) for frame in self._python_frames())
 
     def is_direct(self) -> bool:
-        """Return whether the caller gets the raw result, with no standard function in between."""
+        """Return whether the call was made directly, and not by a helper such as `os.walk`."""
         return not self._python_frames()
 
     def is_probing_the_machine(self) -> bool:

@@ -93,19 +93,16 @@ class HubModel:
         remedy = (
             f"Run again once with {switch} unset, or set HF_HOME to a cache that has all of it."
         )
-        commit = self._local_commit()
-        if commit and (listed := load_listing(self._repo, commit)):
-            self._wanted(listed)  # this raises if the patterns are at fault, and not the cache
-        elif commit:
-            remedy += " If this copy is all that your tests need, name each of its files in files=."
         damage = self._repo.ref_problem(self._revision)
-        if commit:
+        if commit := self._local_commit():
             damage = listing(self._problems(commit), most=3)
-        state = (
-            f"the copy in {self._repo.folder} is damaged or incomplete ({damage})"
-            if damage
-            else f"revision {self._revision} is not in the cache {self._repo.root}"
-        )
+            if listed := load_listing(self._repo, commit):
+                self._wanted(listed)  # this raises if the patterns are at fault, and not the cache
+            else:
+                remedy += " If your tests need only this copy, name each of its files in files=."
+        state = f"revision {self._revision} is not in the cache {self._repo.root}"
+        if damage:
+            state = f"the copy in {self._repo.folder} is damaged or incomplete ({damage})"
         raise UserError(
             f"model {self._name} is not cached: {state}, and {switch} forbids fetching it. {remedy}"
         )

@@ -211,7 +211,7 @@ class Installer:
             )
         needs = needs_of_projects(folder)
         if inputs.extras:
-            # Only its build shows which extras a setup.py has.
+            # The extras of a setup.py are known only now that it has been built.
             lines = (line.partition(": ") for project in needs.values() for line in project)
             extras = [name for field, _, name in lines if field == "Provides-Extra"]
             pyproject.check_names(

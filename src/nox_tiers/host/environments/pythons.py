@@ -15,7 +15,7 @@ from nox_tiers.host.environments.interpreter import Python
 from nox_tiers.project.specs import EnvironmentSpec
 from nox_tiers.project.values import check_python_version
 
-# Python 2 can run this too, so that it is called too old and not broken.
+# This also runs on Python 2, which is then reported as too old and not as broken.
 _SAY_BUILD = (
     "import sys; "
     "print(getattr(getattr(sys, 'implementation', 0), 'name', 'cpython') + ' ' + sys.version)"
@@ -59,7 +59,7 @@ def why_missing(spec: EnvironmentSpec, root: Path, *, is_built: bool) -> str | N
         python_for(spec, root, is_built=is_built)
     except MissingPython as missing:
         return str(missing)
-    except UserError:  # No machine could do better, so the install reports this as an error.
+    except UserError:  # It is too old on any machine, so the install reports that as an error.
         pass
     return None
 
@@ -68,7 +68,7 @@ def why_missing(spec: EnvironmentSpec, root: Path, *, is_built: bool) -> str | N
 def _find(wanted: str, root: Path) -> Python | None:
     if os.sep in wanted:
         return ask(os.path.normpath(root / os.path.expanduser(wanted)))  # noqa: PTH111
-    # A search would find this one first too, but takes a noticeable time.
+    # The running Python is the first that a search would find, and searching is slow.
     if wanted == f"{sys.version_info.major}.{sys.version_info.minor}{sys.abiflags}":
         return Python(sys.executable)
 

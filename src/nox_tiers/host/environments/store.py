@@ -151,6 +151,7 @@ def _remove_if_unused(folder: Path, *, even_if_finished: bool) -> None:
     with suppress(OSError), FileLock(folder.with_name(f"{folder.name[:12]}.lock"), timeout=0):
         if not is_wanted() and not presence.is_locked(folder / _IN_USE):
             (folder / STAMP).unlink(missing_ok=True)
-            # The bulk goes first. If this is cut short, the rest is still known to be ours.
+            # The packages go first. If that is interrupted, the file in-use still marks the
+            # folder as ours, so a later run finishes the job.
             shutil.rmtree(folder / "lib", ignore_errors=True)
             shutil.rmtree(folder)

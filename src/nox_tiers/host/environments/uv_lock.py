@@ -73,7 +73,7 @@ class UvLock:
     def check(self, python: str) -> None:
         """Raise unless the lock is up to date with the project, and has what is asked for."""
         document = read_toml(self.project / "pyproject.toml")
-        if "project" in document:  # Otherwise it is a workspace, whose members may define them.
+        if "project" in document:  # Otherwise it is a workspace, whose members have the groups.
             check_groups_and_extras(self._spec, document)
         done = subprocess.run(
             [find_uv(), "lock", "--locked", "--project", self.project, "--python", python],
@@ -95,7 +95,7 @@ class UvLock:
     def sync_arguments(self, python: str) -> list[str]:
         """Return uv's arguments to install what is locked. They build each local project anew."""
         spec = self._spec
-        # --inexact spares what was added afterwards, when an environment is only updated.
+        # In an update, --inexact keeps the packages that were added on top of the lock.
         words = ["sync", "--locked", "--inexact", f"--project={self.project}", f"--python={python}"]
         words += ["--no-install-package=nox-tiers"]
         words += [f"--reinstall-package={name}" for name in self.editable]
