@@ -54,7 +54,7 @@ class RecordMaker:
     """Makes the record of one run. Create it before the run, so that it sees the tree unchanged."""
 
     def __init__(self, plan: Plan, folder: Path) -> None:
-        self._tree, self._folder = Tree(plan.project, plan.request.checkout), folder
+        self._tree, self._folder = Tree(plan.project, plan.request.checkout, plan.outlines), folder
         (folder / PACKAGES).write_bytes(os.fsencode("/".join(self._tree.packages)))
         self.plan = replace(plan, usage_logs=folder)
         self._digests = SelectionDigests(plan.project, plan.request)
@@ -75,7 +75,7 @@ class RecordMaker:
         tree, now = self._tree, Tree(self.plan.project, self.plan.request.checkout).files
         touched = sorted(path for path in now if now[path] != tree.files.get(path))
         written = [path for path in touched if not path.endswith(".py")]
-        logs = Logs(tree, self.plan.outlines, {*tree.files, *written})
+        logs = Logs(tree, {*tree.files, *written})
         parts = [
             run
             for run in execution.parts

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
@@ -27,7 +27,6 @@ from nox_tiers.usage.record import (
     STARTS_PROGRAMS,
     UNSEEN,
     Cut,
-    Outline,
     Unit,
 )
 from nox_tiers.usage.tracing import log
@@ -73,12 +72,9 @@ class Stretch:
 class Logs:
     """Reads a run's logs, and turns the paths and lines in them into units."""
 
-    def __init__(self, tree: Tree, known: Mapping[str, Outline], files: Collection[str]) -> None:
-        """`known` has outlines from earlier records.
-
-        Opening a file counts only if it is among `files`, which a file that git ignores is not.
-        """
-        self._tree, self._known, self._files = tree, known, files
+    def __init__(self, tree: Tree, files: Collection[str]) -> None:
+        """Opening a file counts only if it is among `files`. Those that git ignores are not."""
+        self._tree, self._files = tree, files
         self._folders = {str(folder) for file in files for folder in PurePosixPath(file).parents}
         self._place_of, self._lines = cache(tree.place_of), cache(self._lines_of)
         self._units, self._is_foreign = cache(self._units_of), cache(self._imports_nothing_of_ours)
@@ -157,7 +153,7 @@ class Logs:
             return ((path, OPENED),) if path in self._files or path in self._folders else ()
         if kind == log.LISTED:
             return ((path, LISTED),) if path in self._folders else ()
-        if not has_our_lines or not self._tree.outline(path, self._known):
+        if not has_our_lines or not self._tree.outline(path):
             return (path, OPENED), (path, LOADED), _ANY_NAME
         if kind == log.NAMED:
             self._tree.add_alias(path, module)

@@ -20,8 +20,14 @@ from nox_tiers.usage.record import EXECUTABLE, LINK, Outline, outline_key
 class Tree:
     """Has the digest of each file in a checkout, and outlines its Python files on demand."""
 
-    def __init__(self, project: Project, checkout: Path | None) -> None:
-        """If tests run from a copy in an image, `checkout` is the project's folder in git."""
+    def __init__(
+        self, project: Project, checkout: Path | None, known: Mapping[str, Outline] = {}
+    ) -> None:
+        """If tests run from a copy in an image, `checkout` is the project's folder in git.
+
+        An outline in `known` is reused if its file and the rules of outlining are unchanged.
+        """
+        self._known = known
         self._root, self._real_root = checkout or project.root, project.root.resolve()
         top, _ = top_and_commit(project, self._root)
         self._up = os.path.relpath(top, self._root)
@@ -36,13 +42,10 @@ class Tree:
     def digest(self) -> str:
         return digest_of(sorted(self.files.items()))
 
-    def outline(self, path: str, known: Mapping[str, Outline] = {}) -> Outline | None:
-        """Return the file's outline, or None if it cannot be read as Python.
-
-        An outline in `known` is reused if the file and the rules of outlining are unchanged.
-        """
+    def outline(self, path: str) -> Outline | None:
+        """Return the file's outline, or None if it cannot be read as Python."""
         if path not in self.outlines:
-            kept = known.get(outline_key(path, self.files.get(path, "")))
+            kept = self._known.get(outline_key(path, self.files.get(path, "")))
             self.outlines[path] = kept if kept and kept.rules == RULES else None
             if not self.outlines[path] and path.endswith(".py"):
                 with suppress(OSError):
