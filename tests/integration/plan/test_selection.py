@@ -1,6 +1,8 @@
 """Which tests a session selects, and under whose settings."""
 
 import pytest
+from support.advising import quick_run
+from support.shared_runs import once
 from support.witness import Witness, assert_passed, assert_refused
 
 
@@ -9,56 +11,58 @@ def witness(project):
     return Witness(project)
 
 
-def placed(run):
-    return sorted((row["id"].split("::")[-1], row["suite"], row["tier"]) for row in run.rows)
+SETTINGS = """
+    def level(name, letters):
+        return dict(env={f"SEEN_{letter}": name for letter in letters})
+    l2 = Tier("l2", marks="t or other", args=["--say=tier", "-k", "not tierword"],
+              **level("tier", "ABCDE"))
+    cpu = Hardware("cpu", marks="h", **level("hardware", "BCDE"))
+    unit = Suite("unit", marks="s", args="--say=suite -k 'not suiteword'", **level("suite", "CDE"),
+        hardware=[Target("cpu", args=["--say=target"], **level("target", "DE"))],
+        parts=[Pytest(["tests"], marks="p", args=["--say=part"], **level("part", "E")),
+               Pytest(["tests"], marks="p")])
+"""
+SAYING = """
+    import pytest
+    from witness import _witness, note
+    def pytest_addoption(parser):
+        parser.addoption("--say", action="append")
+    @pytest.fixture(autouse=True)
+    def saying(request, _witness):
+        note(said=request.config.getoption("say"))
+"""
 
 
-def test_every_mark_expression_and_keyword_must_hold(project, witness):
-    project.declare("""
-        l2 = Tier("l2", marks="t or other", args=["-k", "not tierword"])
-        cpu = Hardware("cpu", marks="h")
-        unit = Suite("unit", marks="s", args="-k 'not suiteword'",
-                     parts=[Pytest(["tests"], marks="p")])
-    """)
+def run_with_settings_at_every_level(project):
+    witness = Witness(project)
+    project.declare(SETTINGS)
+    project.write("conftest.py", SAYING)
     marks = "thspc"
     lacking = {f"test_no_{mark}": ";".join(marks.replace(mark, "")) for mark in marks}
     named = {f"test_{word}word": ";".join(marks) for word in ("tier", "suite", "one", "two", "ok")}
     witness.write("tests/test_a.py", **lacking, **named)
-    run = project.run("l2", "-m", "c", "-k", "not oneword", "-knot twoword")
-    assert run.outcomes == {"test_okword": "passed"}
-    assert witness.take_names() == ["test_okword"]
-
-
-def test_settings_merge_from_tier_to_part_and_parts_share_no_process(project, witness):
-    project.declare("""
-        def level(name, letters):
-            return dict(env={f"SEEN_{letter}": name for letter in letters})
-        l2 = Tier("l2", args=["--say=tier"], **level("tier", "ABCDE"))
-        cpu = Hardware("cpu", **level("hardware", "BCDE"))
-        unit = Suite("unit", args=["--say=suite"], **level("suite", "CDE"),
-            hardware=[Target("cpu", args=["--say=target"], **level("target", "DE"))],
-            parts=[Pytest(["tests"], args=["--say=part"], **level("part", "E")), Pytest(["tests"])])
-    """)
-    project.write(
-        "conftest.py",
-        """
-        from witness import _witness
-        def pytest_addoption(parser):
-            parser.addoption("--say", action="append")
-        """,
-    )
-    project.write(
-        "tests/test_a.py",
-        """
-        from witness import note
-        def test_a(request):
-            note(said=request.config.getoption("say"))
-        """,
-    )
-    run = project.run("l2", "--say", "user")
+    run = project.run("l2", "--say", "user", "-m", "c", "-k", "not oneword", "-knot twoword")
     assert_passed(run)
+    return run, witness.take()
+
+
+@pytest.fixture
+def with_settings(tmp_path_factory):
+    """A run of two parts that have settings at every level, and what its tests saw."""
+    return once(tmp_path_factory, "settings", run_with_settings_at_every_level)[0]
+
+
+def test_every_mark_expression_and_keyword_must_hold(with_settings):
+    run, sightings = with_settings
+    rows = [(row["id"], row["outcome"]) for row in run.rows]
+    assert rows == [("tests/test_a.py::test_okword", "passed")] * 2
+    assert [seen.name for seen in sightings] == ["test_okword"] * 2
+
+
+def test_settings_merge_from_tier_to_part_and_parts_share_no_process(with_settings):
+    run, sightings = with_settings
     assert sorted(row["part"] for row in run.rows) == [0, 1]
-    first, second = sorted(witness.take(), key=lambda seen: seen.env["SEEN_E"])
+    first, second = sorted(sightings, key=lambda seen: seen.env["SEEN_E"])
     levels = [first.env[f"SEEN_{letter}"] for letter in "ABCDE"]
     assert levels == ["tier", "hardware", "suite", "target", "part"]
     assert first.notes["said"] == ["tier", "suite", "target", "part", "user"]
@@ -71,50 +75,30 @@ def test_settings_merge_from_tier_to_part_and_parts_share_no_process(project, wi
 def test_an_included_suite_owns_its_tests_and_other_overlaps_run_twice(project, witness):
     project.declare("""
         l2 = Tier("l2")
-        eagle = Suite("eagle", paths=["tests/test_eagle.py"], marks="head",
-                      env={"SEEN_BY": "eagle"})
-        spec = Suite("spec", paths=["tests"], includes=["eagle"], env={"SEEN_BY": "spec"})
-        other = Suite("other", paths=["tests/test_ngram.py"], env={"SEEN_BY": "other"})
+        eagle = Suite("eagle", paths=["tests/test_a.py"], marks="head", env={"SEEN_BY": "eagle"})
+        spec = Suite("spec", paths=["tests"], includes=["eagle"], env={"SEEN_BY": "spec"},
+                     split=False)
+        other = Suite("other", paths=["tests"], marks="ngram", env={"SEEN_BY": "other"})
     """)
-    witness.write("tests/test_eagle.py", test_head="head", test_rest="")
-    witness.write("tests/test_ngram.py", test_ngram="")
+    witness.write("tests/test_a.py", test_head="head", test_rest="", test_ngram="ngram")
     expected = [
         ("test_head", "eagle"),
         ("test_ngram", "other"),
         ("test_ngram", "spec"),
         ("test_rest", "spec"),
     ]
-    run = project.run()
+    run = quick_run(project)
     assert_passed(run)
-    assert [row[:2] for row in placed(run)] == expected
+    assert sorted((row["id"].split("::")[-1], row["suite"]) for row in run.rows) == expected
     assert sorted((seen.name, seen.env["SEEN_BY"]) for seen in witness.take()) == expected
-
-
-def test_a_tier_runs_what_it_includes_under_its_own_settings(project, witness):
-    project.declare("""
-        l2 = Tier("l2", marks="core", env={"SEEN_L2": "1"})
-        l3 = Tier("l3", marks="advanced", includes=["l2"], env={"SEEN_L3": "1"})
-        nightly = Tier("nightly")
-        early = Suite("early", paths=["tests/test_a.py"], tiers=["l2"])
-        late = Suite("late", paths=["tests/test_b.py"], tiers=["nightly", "l3"])
-    """)
-    witness.write("tests/test_a.py", test_core="core", test_both="core;advanced", test_none="")
-    witness.write("tests/test_b.py", test_advanced="advanced", test_unmarked="")
-    assert placed(project.run("l3")) == [
-        ("test_advanced", "late", "l3"),
-        ("test_both", "early", "l3"),
-        ("test_core", "early", "l3"),
-    ]
-    for seen in witness.take():
-        assert seen.env["NOX_TIERS_TIER"] == "l3"
-        assert [name for name in seen.env if name.startswith("SEEN_")] == ["SEEN_L3"]
 
 
 def test_paths_are_folders_files_globs_or_ids_and_arguments_narrow_them(project, witness):
     project.declare("""
         l2 = Tier("l2")
         unit = Suite("unit", paths=["./tests/deep/", "tests/**/test_g*.py", "tests/deep/test_d.py",
-                                    "tests/test_ids.py::test_p[a b]", "tests/test_ids.py::test_q"])
+                                    "tests/test_ids.py::test_p[a b]", "tests/test_ids.py::test_q"],
+                     parallel=1)
     """)
     witness.write("tests/deep/test_d.py", test_d="")
     witness.write("tests/deeper/test_e.py", test_e="")
@@ -129,22 +113,22 @@ def test_paths_are_folders_files_globs_or_ids_and_arguments_narrow_them(project,
         def test_qq(): pass
         """,
     )
-    assert_passed(project.run())
+    assert_passed(quick_run(project))
     assert witness.take_names() == ["test_d", "test_g", "test_h", "test_p[a b]", "test_q"]
     absolute = project.root / "tests/test_ids.py"
-    assert_passed(project.run("l2", "tests/x/y/test_glob.py::test_h", absolute, "tests/deeper"))
+    assert_passed(quick_run(project, "tests/x/y/test_glob.py::test_h", absolute, "tests/deeper"))
     assert witness.take_names() == ["test_h", "test_p[a b]", "test_q"]
 
 
 def test_a_test_id_that_matches_nothing_is_not_green(project, witness):
     witness.write("tests/test_a.py", test_a="", test_b="")
-    run = project.run("l2", "tests/test_a.py::test_a", "tests/test_a.py::test_gone")
+    run = quick_run(project, "tests/test_a.py::test_a", "tests/test_a.py::test_gone")
     assert_refused(run, "test_gone")
     project.declare("""
         l2 = Tier("l2")
         unit = Suite("unit", paths=["tests/test_a.py::test_a", "tests/test_a.py::test_gone"])
     """)
-    assert_refused(project.run(), "test_gone")
+    assert_refused(quick_run(project), "test_gone")
 
 
 def test_a_command_is_one_test_and_a_suite_may_have_its_own_folder(project, witness):
@@ -161,7 +145,7 @@ def test_a_command_is_one_test_and_a_suite_may_have_its_own_folder(project, witn
     """)
     examples = project.write("examples/keep", "").parent
     witness.write("tests/test_a.py", test_a="")
-    run = project.run()
+    run = quick_run(project)
     assert run.outcomes == {"test_a": "passed", "chat": "passed", "pipe": "failed"}
     assert run.row("test_a")["id"] == "tests/test_a.py::test_a"
     assert [seen.cwd for seen in witness.take()] == [str(examples)]
@@ -176,7 +160,7 @@ def test_a_run_in_which_nothing_ran_is_not_green(project, witness, arguments):
     witness.write(
         "tests/test_a.py", test_a="", test_skipped="skip", test_gpu="devices(1,cpu=False)"
     )
-    run = project.run("l2", *arguments)
+    run = quick_run(project, *arguments)
     assert_refused(run)
     assert run.result["status"] != "passed"
 
@@ -185,7 +169,7 @@ def test_a_module_that_skips_itself_or_cannot_import_is_a_row(project, witness):
     witness.write("tests/test_a.py", test_a="")
     project.write("tests/test_skips.py", "import pytest\npytest.importorskip('absent_module')")
     project.write("tests/test_broken.py", "import absent_module")
-    run = project.run()
+    run = quick_run(project)
     assert run.returncode not in (0, 75)
     assert run.outcomes == {
         "test_a": "passed",
@@ -204,7 +188,7 @@ def test_an_empty_part_is_excused_only_by_what_took_one_of_its_files_away(projec
     """)
     for name in ("a/test_a", "a/test_slow", "b/unit/test_b"):
         project.write(f"tests/{name}.py", "def test_it(): pass")
-    run = project.run("l2", "tests/a", "tests/b/unit", "fine::fine")
+    run = quick_run(project, "tests/a", "tests/b/unit", "fine::fine")
     assert_refused(run, "check the suite's marks and args")
     assert [fault["part"][1] for fault in run.result["faults"]] == ["renamed"]
 
@@ -214,8 +198,8 @@ def test_a_failure_is_resumed_after_the_file_that_caused_it(project, witness):
     witness.write("tests/test_a.py", test_sets=("", "os.environ['POLLUTED'] = '1'"))
     witness.write("tests/test_b.py", test_breaks=("", "assert 'POLLUTED' not in os.environ"))
     witness.write("tests/test_c.py", test_later="")
-    first = project.run()
+    first = quick_run(project)
     witness.take()
-    assert_refused(second := project.run("l2", "--resume", first.out))
+    assert_refused(second := quick_run(project, "--resume", first.out))
     assert second.outcomes["test_breaks"] == "failed"
     assert [seen.name for seen in witness.take()] == ["test_sets", "test_breaks"]

@@ -130,13 +130,14 @@ def test_a_change_runs_the_tests_that_it_reaches_and_those_that_are_new_or_faile
     assert (run.returncode, run.outcomes) == (1, {"test_add": "failed", "test_new": "passed"})
     for words in ("2 of 4 tests left out", "the record is", "add in engine/__init__.py changed"):
         assert words in run.output
+    assert "1 selected: it has no record" in run.output
     assert "2 of 4 tests left out" in (run.out / "report.html").read_text()
     assert "test_cut" not in (run.out / "junit.xml").read_text()
     looked_up = quick_tool(recorded, "plan", "tests/test_cut.py::test_cut")
     assert "changes it is left out" in looked_up.stdout
 
     recorded.write("engine/__init__.py", ENGINE)
-    assert reasons(recorded) == {"test_add": "it failed last time", "test_new": "it has no record"}
+    assert chosen(recorded).runs == {"tests/test_add.py::test_add": "it failed last time"}
 
 
 def test_a_group_runs_whole_unless_only_a_test_that_still_skips_is_selected(engine):

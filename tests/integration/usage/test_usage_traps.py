@@ -121,7 +121,7 @@ def test_plain_pytest_confirms_that_each_change_is_a_trap(recording, tmp_path):
     original, ids, _ = recording
     project = copy_of(original, tmp_path)
     write(project, TRAPS, changed=True)
-    said = project.python("-B", "-m", "pytest", "-q", "-rfE", "--tb=no", "tests").stdout
+    said = project.python("-B", "-m", "pytest", "-q", "-rfE", "--tb=no", "--assert=plain").stdout
     project.close()
     broken = set(re.findall(r"(?m)^(?:FAILED|ERROR) (\S+)", said))
     assert broken == {test for test in ids if "test_hit" in test}

@@ -13,6 +13,7 @@ from nox_tiers.plan import manifest
 from nox_tiers.plan.job import Request, Shard
 from nox_tiers.plan.manifest import Demand, Manifest
 from nox_tiers.plan.narrowing import may_be_true
+from nox_tiers.plan.resolving import jobs_of
 from nox_tiers.plan.selecting import Router, share_of
 from nox_tiers.project.paths import Scope
 from nox_tiers.units import GIB
@@ -131,6 +132,31 @@ def test_a_target_of_another_tier_leaves_this_tier_as_the_suite_says(project):
     """)
     tests = [collected("a"), collected("b", file="tests/test_b.py")]
     assert outcomes(project, tests, "1xH100:80GiB", tier="l2") == [("a", "l2 unit cpu", "runs")]
+
+
+def test_a_tier_runs_what_it_includes_under_its_own_settings(project):
+    project.declare("""
+        l2 = Tier("l2", marks="core", env={"SEEN_L2": "1"})
+        l3 = Tier("l3", marks="advanced", includes=["l2"], env={"SEEN_L3": "1"})
+        nightly = Tier("nightly")
+        early = Suite("early", paths=["tests/test_a.py"], tiers=["l2"])
+        late = Suite("late", paths=["tests/test_b.py"], tiers=["nightly", "l3"])
+    """)
+    tests = [
+        collected("core", marks="core"),
+        collected("both", marks="core advanced"),
+        collected("none"),
+        collected("advanced", marks="advanced", file="tests/test_b.py"),
+        collected("unmarked", file="tests/test_b.py"),
+    ]
+    assert outcomes(project, tests, tier="l3") == [
+        ("advanced", "l3 late local", "runs"),
+        ("both", "l3 early local", "runs"),
+        ("core", "l3 early local", "runs"),
+    ]
+    loaded = load(project.root)
+    jobs = jobs_of(loaded, loaded.tiers["l3"])
+    assert [part.env for job in jobs for part in job.parts] == [{"SEEN_L3": "1"}] * 2
 
 
 def test_a_suites_session_runs_what_it_includes_and_no_other_suite(project):
