@@ -29,7 +29,7 @@ def names_a_service(arguments: Collection[str]) -> bool:
 
 
 class Breakdown:
-    """Reports a failure of `pipeline` or `report` as the process exits, unless it is averted."""
+    """Reports a failure of `pipeline` or `report` at exit, unless `avert` is called first."""
 
     def __init__(self, tool: str, arguments: Collection[str]) -> None:
         # The import is done now, since some modules cannot be imported while Python exits.

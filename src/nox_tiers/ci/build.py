@@ -30,7 +30,7 @@ class Build:
     kind: Kind | None  # None means that this process is not in a build of that service.
     base: str = ""  # Changes are counted from this branch.
     labels: frozenset[str] = frozenset()  # The pull request's labels are in lower case.
-    base_may_be_stale: bool = False
+    base_may_be_stale: bool = False  # That branch must be fetched, even if the checkout has it.
     is_trusted: bool = False  # Its code is on the default branch, so it may write the history.
     may_be_scheduled: bool = False  # It looks like a merge, but may be a schedule run by hand.
     id: str = ""
@@ -80,8 +80,8 @@ def tiers_for(project: Project, build: Build) -> tuple[list[str], list[TierSpec]
         ]
     elif build.may_be_scheduled:
         scheduled = tiers_on("schedule")
-        # A pull request's tier only stands in for a merge tier, so it need not run beside a wider
-        # one. An imported pipeline has such a pair, and their steps have the same keys.
+        # If there is no merge tier, `chosen` has the pull request's tier. That is left out if a
+        # scheduled tier runs the same tests: in an imported pipeline, their keys would clash.
         chosen = [
             tier
             for tier in chosen

@@ -7,8 +7,9 @@ evidence only about the tests that did run.
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from nox_tiers.ci.plan import BuildPlan
@@ -75,16 +76,16 @@ def compare_with_history(
         # A verdict that is run again must not find its own build.
         began = plan.planned_at or time.time()
         earlier = {name: summary for name, summary in summaries.items() if summary.began < began}
-        if not (base := _latest(store, earlier, plan.tiers)):
+        if not (base := _find_base(store, [earlier], plan.tiers)):
             return None
         comparison = base.compared_with(result, "as it last ran", checkout)
         return replace(comparison, last_passed=last_passes(failing, earlier, store.results))
 
     tiers = _closest_tiers_first(project, plan)
     by_commit = _by_commit(summaries)
-    bases = (_latest(store, by_commit.get(commit, {}), tiers) for commit in plan.base_commits)
-    if not (base := next(filter(None, bases), None)):
-        base = _of_newest_commit(store, list(by_commit.values()), tiers)
+    base = _find_base(store, (by_commit.get(commit, {}) for commit in plan.base_commits), tiers)
+    if not base:
+        base = _find_base(store, reversed(by_commit.values()), tiers)
         if not base and (whole := store.base_among(tiers)):
             base = _Base(whole, is_whole=True)
         return base.compared_with(result, "on the default branch", checkout) if base else None
@@ -96,7 +97,7 @@ def compare_with_history(
     commits = list(by_commit)
     later = commits[commits.index(base.commit[:12]) + 1 :]
     candidates = [by_commit[commit] for commit in later if commit not in plan.base_commits]
-    newest = _of_newest_commit(store, candidates, [tier.name for tier in base.result.tiers])
+    newest = _find_base(store, reversed(candidates), [tier.name for tier in base.result.tiers])
     fixed = newest.fixed_among(failing) if newest else set()
     return replace(
         comparison,
@@ -125,18 +126,14 @@ def _by_commit(summaries: Mapping[str, Summary]) -> dict[str, dict[str, Summary]
     return by_commit
 
 
-def _of_newest_commit(
-    store: HistoryStore, commits: Sequence[Mapping[str, Summary]], tiers: Sequence[str]
+def _find_base(
+    store: HistoryStore, choices: Iterable[Mapping[str, Summary]], tiers: Sequence[str]
 ) -> _Base | None:
-    bases = (_latest(store, summaries, tiers) for summaries in reversed(commits))
-    return next(filter(None, bases), None)
+    """Return a result from the first of the choices that has one, such as one commit's summaries.
 
-
-def _latest(
-    store: HistoryStore, summaries: Mapping[str, Summary], tiers: Sequence[str]
-) -> _Base | None:
-    """Return the result that was written last, of the first of these tiers that has any."""
-    for wanted in tiers:
+    It is the result that was written last, of the first of these tiers that has any.
+    """
+    for summaries, wanted in product(choices, tiers):
         names = [
             name
             for name, summary in summaries.items()

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeVar
 
 from nox_tiers.ci.plan import BuildPlan
+from nox_tiers.errors import UserError
+from nox_tiers.results.folders import find_folders, read_folder
 from nox_tiers.results.result import Result
-from nox_tiers.usage.record import Usage
+from nox_tiers.terminal_text import warn
+from nox_tiers.usage.record import USAGE_FILE, Usage
+from nox_tiers.usage.stored import read_usage
+
+T = TypeVar("T")
 
 # A state is what the service itself says about a step. "aborted" is a timeout, a cancel or an
 # expired job, and "excused" is a failure that the step's soft_fail allows.
@@ -17,17 +24,17 @@ State = Literal[
     "passed", "failed", "aborted", "excused", "skipped", "running", "waiting", "unknown"
 ]
 
-STAGES = 3  # The GitHub workflow that `init` writes has this many stages.
 
-
-@dataclass(frozen=True)
-class PipelineOptions:
-    """The options of `pipeline` that a service reads as it translates a plan."""
+class PipelineOptions(argparse.Namespace):
+    """The options of `pipeline`, which cli/pipeline.py explains, and two facts about its call."""
 
     prefix: str  # Every session's name begins with this.
     folder: str  # The noxfile's folder within the checkout is empty, or ends in a slash.
-    nox: str
+    service: str
+    tier: list[str] | None
     changed: str | None
+    checkout: Path | None
+    nox: str
     fail_fast: bool
     verdict_on: str | None
     json: bool
@@ -35,25 +42,6 @@ class PipelineOptions:
     upload: bool
     page: int
     start_held: bool
-
-    @staticmethod
-    def add_to(parser: argparse.ArgumentParser) -> None:
-        """Add the options that only services read. `pipeline` adds --changed and --json itself."""
-        add = parser.add_argument
-        add("--nox", metavar="COMMAND", default="nox", help="how the agents call nox")
-        add("--upload", action="store_true", help="hand the pipeline to buildkite-agent")
-        add(
-            "--fail-fast", action="store_true", help="let a failed test stop the tier's other steps"
-        )
-        add("--verdict-on", metavar="HARDWARE", help="default: the first CPU group with a queue")
-        add("--stages", metavar="N", type=int, default=STAGES, help="how many the workflow has")
-        add("--page", type=int, default=1, help="for generated steps: upload this page of the plan")
-        add("--start-held", action="store_true", help="for generated steps: start all held steps")
-
-    @classmethod
-    def of(cls, arguments: argparse.Namespace, *, prefix: str, folder: str) -> PipelineOptions:
-        values = {**vars(arguments), "prefix": prefix, "folder": folder}
-        return cls(**{option.name: values[option.name] for option in fields(cls)})
 
     @property
     def is_later_upload(self) -> bool:
@@ -70,3 +58,29 @@ class Gathered:
     states: Mapping[str, State] = field(default_factory=dict)  # These are by the steps' keys.
     doubts: Sequence[str] = ()  # Any of these keeps the build from passing, whatever the results.
     usage: Sequence[Usage] = ()  # It is gathered only if the build writes the history.
+
+
+def gather_from(places: Sequence[Path], plan: BuildPlan) -> Gathered:
+    """Read what the plan's jobs have left in these folders.
+
+    If a result cannot be read, its step counts as missing. If a record of usage cannot be read, its
+    tests keep their older one.
+    """
+    folders = find_folders(place for place in places if any(place.glob("*")))
+    results = [
+        result
+        for result in _read_each(read_folder, folders)
+        if not result.runs or any(tier.name in plan.tiers for tier in result.tiers)
+    ]
+    if not plan.writes_history:
+        return Gathered(plan, results)
+    records = sorted(file for place in places for file in place.rglob(USAGE_FILE))
+    return Gathered(plan, results, usage=list(_read_each(read_usage, records)))
+
+
+def _read_each(read: Callable[[Path], T], paths: Iterable[Path]) -> Iterator[T]:
+    for path in paths:
+        try:
+            yield read(path)
+        except UserError as error:
+            warn(f"warning: {error}")

@@ -47,23 +47,28 @@ def headline(result: Result, plan: BuildPlan) -> str:
     return f"{'Retry' if is_worth_a_retry else 'Fix'}: {_sentence(result.reason)}"
 
 
-def unjudged_uploaders(result: Result, plan: BuildPlan) -> list[str]:
-    """Return the keys of the raw steps that may have uploaded further steps.
+def not_judged(result: Result, plan: BuildPlan) -> str:
+    """Return words for the steps that are known to be out of the verdict's sight, if any are.
 
-    A step's outcome does not cover the steps that it uploaded, and the agent cannot list those.
-    So the build may be red although the verdict finds nothing wrong.
+    A step's outcome does not cover the steps that it uploaded, and the agent cannot list those. Nor
+    can it be asked about a step whose key the upload has changed. So the build may be red although
+    the verdict finds nothing wrong.
     """
     assert result.build
     uploaders = {step.key for step in plan.raw if step.uploads_steps}
-    started = (end for end in result.build.steps if end.ending not in ("held", "skipped"))
-    return [end.key for end in started if end.key in uploaders]
+    started = [end.key for end in result.build.steps if end.ending not in ("held", "skipped")]
+    if keys := [key for key in started if key in uploaders]:
+        return f"the steps that {_few(keys)} uploaded"
+    raw = {step.key for step in plan.raw}
+    if keys := [end.key for end in result.build.steps if "$" in end.key and end.key in raw]:
+        return f"{_few(keys)}, since a step's key must have no variable in it"
+    return ""
 
 
 def _nothing_failed(result: Result, plan: BuildPlan, ends: Sequence[StepEnd]) -> str:
-    if uploaders := unjudged_uploaders(result, plan):
+    if unseen := not_judged(result, plan):
         return (
-            f"Check the build's page: this verdict cannot judge the steps that {_few(uploaders)} "
-            "uploaded. No other step has failed."
+            f"Check the build's page: this verdict cannot judge {unseen}. No other step has failed."
         )
     steps, tests = Counter(end.ending for end in ends), Counter(row.outcome for row in result.tests)
     ran = count_of(steps["passed"] + steps["excused"], "step")
@@ -82,6 +87,10 @@ def _nothing_failed(result: Result, plan: BuildPlan, ends: Sequence[StepEnd]) ->
         sentences.append(f"{count_of(count, 'step')} did not have to run.")
     if count := steps["not finished"]:
         sentences.append(f"{count_of(count, 'step')} had not finished, and will be judged later.")
+    # Any program or plugin can upload steps without showing it, so the line says what it covers.
+    raw = {step.key for step in plan.raw}
+    if any(end.key in raw and end.ending in ("passed", "excused") for end in ends):
+        sentences.append("This does not cover any steps that a raw step may have uploaded.")
     return " ".join(sentences)
 
 

@@ -9,15 +9,10 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nox_tiers.project.git import top_of
-
-if TYPE_CHECKING:
-    from nox_tiers.plan.steps import JobStep
 
 CHECKOUT, LEASES, MODELS = "/nox-tiers/checkout", "/nox-tiers/leases", "/nox-tiers/models"
 ENVIRONMENTS = "/nox-tiers/environments"
@@ -28,16 +23,6 @@ ON_THE_HOST = {
 }
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME")
 _CLOCK_SLACK_SECONDS = 2.0  # The time at which a process started is known only roughly.
-
-
-def volumes_for(step: JobStep, *, has_models: bool) -> Iterator[str]:
-    """Yield the host's folders that this step's container needs, as Docker's HOST:CONTAINER."""
-    is_needed = {
-        LEASES: step.job.hardware.may_have_gpus,
-        MODELS: has_models,
-        ENVIRONMENTS: not all(job.environment.system for job in step.members),
-    }
-    return (f"{source}:{target}" for target, source in ON_THE_HOST.items() if is_needed[target])
 
 
 def use_host_folders() -> None:
@@ -51,10 +36,9 @@ def use_host_folders() -> None:
                 Path(LEASES).chmod(0o777)  # Docker creates a missing folder for root alone.
         _use(LEASES, "NOX_TIERS_LOCK_DIR")
     home = os.path.expanduser("~")  # noqa: PTH111 - pathlib raises an error if there is no home.
-    has_own_models = any(map(os.environ.get, _CACHE_VARIABLES))
-    if Path(MODELS).is_dir() and not (
-        has_own_models or os.path.isdir(f"{home}/.cache/huggingface/hub")  # noqa: PTH112
-    ):
+    has_usual_cache = os.access(f"{home}/.cache/huggingface/hub", os.F_OK)
+    has_own_models = has_usual_cache or any(map(os.environ.get, _CACHE_VARIABLES))
+    if Path(MODELS).is_dir() and not has_own_models:
         _use(MODELS, "HF_HUB_CACHE")
         if not os.access(home, os.W_OK):
             # Xet downloads for the hub's client, and fails if it cannot write its own cache.

@@ -1,12 +1,14 @@
-"""Says how Docker starts the container of a `Hardware(image=...)`, on any service."""
+"""Says which devices and folders of its host a job's container gets, on any service."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
+from nox_tiers.ci.host_folders import ENVIRONMENTS, LEASES, MODELS, ON_THE_HOST
 from nox_tiers.errors import UserError
 from nox_tiers.host.accelerators.names import vendor_of
 from nox_tiers.host.accelerators.vendors import VENDORS
+from nox_tiers.plan.steps import JobStep
 from nox_tiers.project.specs import HardwareSpec
 
 # These are options of `docker run`, without their dashes. A list repeats its option.
@@ -45,3 +47,13 @@ def docker_options(group: HardwareSpec) -> DockerOptions:
     profile = VENDORS[vendor].PROFILE
     masks = [*profile.masks, *profile.outer_masks]
     return {**_DEVICES_BY_VENDOR[vendor], **_SHARED_MEMORY, "env": masks}
+
+
+def volumes_for(step: JobStep, *, has_models: bool) -> list[str]:
+    """Return the host's folders that this step's container needs, as Docker's HOST:CONTAINER."""
+    is_needed = {
+        LEASES: step.job.hardware.may_have_gpus,
+        MODELS: has_models,
+        ENVIRONMENTS: not all(job.environment.system for job in step.members),
+    }
+    return [f"{source}:{target}" for target, source in ON_THE_HOST.items() if is_needed[target]]

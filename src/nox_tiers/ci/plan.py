@@ -34,7 +34,8 @@ class PlannedStep:
 
     key: str
     after: tuple[str, ...] = ()  # These are the keys of the steps that it waits for.
-    # These are the keys of the user's blocks, and of the verdict, if the step comes after them.
+    # A gate is a step that the verdict must not wait for: a block of the user's, or the verdict
+    # itself. These are the keys of the gates that this step comes after, however indirectly.
     gates: tuple[str, ...] = ()
     is_held: bool = False  # The step does not run unless a person asks for it.
     is_judged_later: bool = False  # It starts by itself, but the first verdict cannot wait for it.
@@ -57,9 +58,8 @@ class PlannedJob(PlannedStep):
     reason: str  # This says why the step runs, or why it is held.
     shards: int | None = 1  # None means that the verdict accepts any number of shards.
     selects: bool = False  # The step runs only the tests that the change can reach.
-    spared: LeftOutStep | None = (
-        None  # This is set if selection by usage left out all of its tests.
-    )
+    # This is set if selection by usage left out all of its tests.
+    spared: LeftOutStep | None = None
     may_fail: bool = False  # Its soft_fail allows its tests to fail.
     hourly_cost: float | None = None
 

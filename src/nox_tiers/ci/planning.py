@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from nox_tiers.ci.plan import BuildPlan, PlannedJob, PlannedStep
-from nox_tiers.ci.raw_steps import Node, Step, ancestors_among, graph_of, in_upload_order, raw_steps
+from nox_tiers.ci.raw_steps import Step, ancestors_among, graph_of, in_upload_order, raw_steps
 from nox_tiers.errors import UserError
 from nox_tiers.plan.changes.decisions import Changes, Decision
 from nox_tiers.plan.estimates import Estimates
@@ -29,6 +30,7 @@ class Planner:
     """Decides which steps of a build run, what each waits for, and how many shards it has."""
 
     project: Project
+    checkout: Path  # This is the top of the checkout, where raw steps run.
     changes: Changes
     estimates: Callable[[str], Estimates]
     by_usage: Callable[[Sequence[Job]], StepChoice]
@@ -36,25 +38,35 @@ class Planner:
 
     def fill_in(self, plan: BuildPlan, steps: Sequence[JobStep]) -> BuildPlan:
         """Return the plan with its jobs and its raw steps."""
-        raw = raw_steps(self.project, plan.tiers)
-        choices = {step: choice for step in steps if (choice := self._choice_by_usage(step))}
-        # A job's place in the upload depends on whether it runs, and its place implies
-        # dependencies. So the jobs are decided by the dependencies that were declared.
-        declared = _Order(plan, raw, running=[], held=steps)
-        needed_by = declared.needed_by_raw_steps({step.key for step in steps})
+        # A job's place in the upload depends on whether it runs, and its place implies further
+        # dependencies. So the jobs are first decided by the dependencies that were declared.
+        declared = self._graph(plan, steps, running=())
+        job_keys = {step.key for step in steps}
+        needed_by: dict[str, str] = {}  # A raw step that starts by itself waits for these keys.
+        for key, raw in declared.items():
+            if not (key in job_keys or raw.is_held or raw.gates):
+                needed_by |= dict.fromkeys(raw.after, key)
+        choices = {step: self._choice_by_usage(step) for step in steps}
         decisions = with_what_they_need(
-            {step: self._decide(step, choices.get(step), needed_by.get(step.key)) for step in steps}
+            {step: self._decide(step, choices[step], needed_by.get(step.key)) for step in steps}
         )
-        starts = {step: decisions[step].runs and not declared.gates[step.key] for step in steps}
-        running = [step for step in steps if starts[step]]
-        order = _Order(plan, raw, running, held=[step for step in steps if not starts[step]])
-        jobs = []
-        for step, decision in decisions.items():
-            if gates := tuple(sorted(order.gates[step.key])):
-                decision = Decision(False, f"it depends on {gates[0]}, which waits for a person")
-            job = self._planned(step, decision, choices.get(step))
-            jobs.append(replace(job, after=tuple(order.graph[step.key].after), gates=gates))
-        return replace(plan, jobs=tuple(jobs), raw=order.planned_raw_steps(jobs))
+        running = {step for step in steps if decisions[step].runs and not declared[step.key].gates}
+        graph = self._graph(plan, steps, running)
+        jobs = [
+            self._planned(step, decisions[step], choices[step], graph[step.key]) for step in steps
+        ]
+        return replace(plan, jobs=tuple(jobs), raw=_raw_steps_of(graph, jobs))
+
+    def _graph(
+        self, plan: BuildPlan, steps: Sequence[JobStep], running: Collection[JobStep]
+    ) -> dict[str, PlannedStep]:
+        """Return what each step waits for, if these jobs run and the others are held."""
+        upload = in_upload_order(
+            raw_steps(self.project, plan.tiers),
+            [_dependencies_only(step, is_held=False) for step in steps if step in running],
+            [_dependencies_only(step, is_held=True) for step in steps if step not in running],
+        )
+        return graph_of(upload, plan.verdict_key, self.checkout)
 
     def _choice_by_usage(self, step: JobStep) -> StepChoice | None:
         """Return which of the step's tests the change can reach, or None if usage has no say."""
@@ -83,15 +95,22 @@ class Planner:
             return Decision(True, f"someone asked for {min(names)}")
         return decision
 
-    def _planned(self, step: JobStep, decision: Decision, choice: StepChoice | None) -> PlannedJob:
+    def _planned(
+        self, step: JobStep, decision: Decision, choice: StepChoice | None, place: PlannedStep
+    ) -> PlannedJob:
+        """Return the job as the plan has it. `place` is its step in the graph."""
+        if place.gates:
+            decision = Decision(False, f"it depends on {place.gates[0]}, which waits for a person")
+        job = replace(_as_declared(step, decision), after=place.after, gates=place.gates)
         # Whoever starts a held step wants all of its tests, so only a running step selects.
-        selects, spared = bool(choice) and decision.runs, None
-        if choice and not choice.why and not decision.runs:
+        if choice and decision.runs:
+            shards = step.shards(self.project, self.estimates, choice.left_out)
+            return replace(job, shards=shards, selects=True)
+        if choice and not choice.why:
             seconds = sum(map(self.estimates(step.job.hardware.name).test, choice.left_out))
             spared = LeftOutStep(len(choice.left_out), round(seconds), int(choice.made))
-        left_out = choice.left_out if choice and selects else ()
-        shards = step.shards(self.project, self.estimates, left_out)
-        return replace(_as_declared(step, decision), shards=shards, selects=selects, spared=spared)
+            job = replace(job, spared=spared)
+        return replace(job, shards=step.shards(self.project, self.estimates))
 
 
 def _as_declared(step: JobStep, decision: Decision) -> PlannedJob:
@@ -109,60 +128,21 @@ def _as_declared(step: JobStep, decision: Decision) -> PlannedJob:
     )
 
 
-class _Order:
-    """What each step waits for, if these jobs run and those are held."""
-
-    def __init__(
-        self,
-        plan: BuildPlan,
-        raw: Sequence[Step],
-        running: Sequence[JobStep],
-        held: Sequence[JobStep],
-    ) -> None:
-        self.graph: dict[str, Node] = graph_of(
-            in_upload_order(
-                raw,
-                [_dependencies_only(step, is_held=False) for step in running],
-                [_dependencies_only(step, is_held=True) for step in held],
-            )
-        )
-        self._blocks = {key for key, node in self.graph.items() if node.waits_for_person}
-        # A gate is something that the verdict must not wait for: a person, or the verdict itself.
-        self.gates = ancestors_among(self.graph, {plan.verdict_key, *self._blocks})
-
-    def needed_by_raw_steps(self, job_keys: Collection[str]) -> dict[str, str]:
-        """Return the keys that a raw step waits for, each with that step's key.
-
-        Only raw steps that start by themselves count. They must not wait for a held job.
-        """
-        needed_by = {}
-        for key, node in self.graph.items():
-            if not (key in job_keys or key in self._blocks or self.gates[key]):
-                needed_by.update(dict.fromkeys(node.after, key))
-        return needed_by
-
-    def planned_raw_steps(self, jobs: Sequence[PlannedJob]) -> tuple[PlannedStep, ...]:
-        # These steps may lead to a block that is not in the graph: a step of another upload, a
-        # step that uploads others, and a held job. So the first verdict cannot wait for them.
-        dependencies = {key for node in self.graph.values() for key in node.after}
-        may_block = dependencies.difference(self.graph)
-        may_block |= {key for key, node in self.graph.items() if node.uploads_steps}
-        may_block |= {job.key for job in jobs if job.is_held}
-        blockers, job_keys = ancestors_among(self.graph, may_block), {job.key for job in jobs}
-        return tuple(
-            PlannedStep(
-                key=key,
-                after=tuple(node.after),
-                gates=tuple(sorted(self.gates[key])),
-                is_held=bool(self.gates[key] & self._blocks),
-                is_judged_later=bool(self.gates[key] or blockers[key] or node.uploads_steps),
-                may_be_skipped=node.is_conditional,
-                is_barrier=node.is_barrier,
-                uploads_steps=node.uploads_steps,
-            )
-            for key, node in self.graph.items()
-            if key not in job_keys
-        )
+def _raw_steps_of(
+    graph: Mapping[str, PlannedStep], jobs: Sequence[PlannedJob]
+) -> tuple[PlannedStep, ...]:
+    """Return the graph's raw steps, and mark those that the first verdict cannot wait for."""
+    # Three kinds of step may lead to a block that is not in the graph: a step of another upload, a
+    # step that uploads others (to wait for it is to wait for those too), and a held job.
+    may_block = {key for step in graph.values() for key in step.after if key not in graph}
+    may_block |= {key for key, step in graph.items() if step.uploads_steps}
+    may_block |= {job.key for job in jobs if job.is_held}
+    blockers, job_keys = ancestors_among(graph, may_block), {job.key for job in jobs}
+    return tuple(
+        replace(step, is_judged_later=bool(step.gates or blockers[key] or step.uploads_steps))
+        for key, step in graph.items()
+        if key not in job_keys
+    )
 
 
 def _dependencies_only(step: JobStep, *, is_held: bool) -> Step:

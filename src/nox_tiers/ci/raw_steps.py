@@ -8,10 +8,13 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 from typing import Any
 
+from nox_tiers.ci.plan import PlannedStep
 from nox_tiers.errors import UserError
 from nox_tiers.plan.resolving import with_included
 from nox_tiers.project.paths import slug
@@ -22,6 +25,9 @@ Step = dict[str, Any]
 
 _KINDS = ("wait", "waiter", "block", "input", "trigger", "command", "commands", "script")
 _SYNONYMS = {"waiter": "wait", "manual": "block"}
+# This finds the agent's `pipeline upload`, also as a list of words, and our `pipeline -- --upload`.
+_UPLOAD = re.compile(r"""pipeline[\s\\"',]+(?:upload|--\s.*--upload)\b""")
+_SCRIPT_BYTES = 1 << 20  # A larger file is not taken for a script.
 
 
 def without_raw(project: Project) -> Project:
@@ -42,7 +48,7 @@ def raw_steps(project: Project, tiers: Sequence[str]) -> list[Step]:
     covered = {name for tier in tiers for name in with_included(tier, project.tiers)}
     wanted = (spec for spec in project.steps if not spec.tiers or covered.intersection(spec.tiers))
     steps = [copy.deepcopy(dict(spec.step)) for spec in wanted]
-    for number, step in enumerate(map(_settings_of, _with_group_members(steps)), 1):
+    for number, step in enumerate(settings_of_each(steps), 1):
         if not key_of(step):
             label = str(step.get("label") or step.get("name") or _kind_of(step))
             words = re.findall(r"[a-z0-9]+", re.sub(r":[\w+-]+:", " ", label.lower()))
@@ -50,15 +56,15 @@ def raw_steps(project: Project, tiers: Sequence[str]) -> list[Step]:
     return steps
 
 
-def _with_group_members(steps: list[Any]) -> Iterator[Step]:
-    """Yield each step and each member of a group. A bare "wait" is replaced by a mapping."""
+def settings_of_each(steps: list[Any]) -> Iterator[Step]:
+    """Yield the settings of each step, in groups too. A bare "wait" is replaced by a mapping."""
     for index, step in enumerate(steps):
         if isinstance(step, str):
             step = steps[index] = {step: None if step.startswith("wait") else step}
         if not isinstance(step, dict) or not isinstance(step.get("steps") or [], list):
             raise UserError(f"a raw group has {step!r} among its steps; give a list of mappings")
-        yield step
-        yield from _with_group_members(step.get("steps") or [])
+        yield _settings_of(step)
+        yield from settings_of_each(step.get("steps") or [])
 
 
 def _settings_of(step: Step) -> Step:
@@ -84,36 +90,29 @@ def in_upload_order(
     return [*steps[:first_block], *running, *steps[first_block:], *held]
 
 
-@dataclass
-class Node:
-    """A step in the graph of a build's dependencies."""
-
-    kind: str
-    after: list[str]
-    is_conditional: bool = False
-    # A step that waits for one that uploads steps also waits for the uploaded steps.
-    uploads_steps: bool = False
-
-    @property
-    def waits_for_person(self) -> bool:
-        return self.kind in ("block", "input")
-
-    @property
-    def is_barrier(self) -> bool:
-        return self.waits_for_person or self.kind in ("wait", "group")
+def graph_of(steps: Sequence[Step], verdict_key: str, checkout: Path) -> dict[str, PlannedStep]:
+    """Return each step by its key, with all that it waits for."""
+    graph = {step.key: step for step in _linked(steps, checkout)}
+    blocks = {key for key, step in graph.items() if step.is_held}
+    gates = ancestors_among(graph, {verdict_key, *blocks})
+    return {
+        key: replace(
+            step, gates=tuple(sorted(gates[key])), is_held=step.is_held or bool(gates[key] & blocks)
+        )
+        for key, step in graph.items()
+    }
 
 
-def graph_of(steps: Sequence[Step]) -> dict[str, Node]:
-    """Return each step by its key, with the dependencies that waits, blocks and groups imply."""
-    graph: dict[str, Node] = {}
-    _add_nodes(graph, steps, [], in_conditional_group=False)
-    return graph
+def _linked(
+    steps: Sequence[Step],
+    checkout: Path,
+    inherited: Sequence[str] = (),
+    in_conditional_group: bool = False,
+) -> Iterator[PlannedStep]:
+    """Yield the steps with the dependencies that they name, and those that their places imply.
 
-
-def _add_nodes(
-    graph: dict[str, Node], steps: Sequence[Step], inherited: list[str], in_conditional_group: bool
-) -> None:
-    """Add steps to the graph. `inherited` are the dependencies of the group that they are in."""
+    `inherited` are the dependencies of the group that they are in.
+    """
     last_barrier: list[str] = []
     since_barrier: list[str] = []
     for step in steps:
@@ -131,23 +130,44 @@ def _add_nodes(
         # The upload fills in a "$" in a key, so the verdict cannot ask about such a step.
         conditional = in_conditional_group or is_conditional(settings) or "$" in key
         if kind == "group":
-            _add_nodes(graph, step["steps"], after, conditional)
+            yield from _linked(step["steps"], checkout, after, conditional)
             after = [key_of(_settings_of(member)) or "" for member in step["steps"]]
-        commands = settings.get("command") or settings.get("commands")
-        graph[key] = Node(kind, after, conditional, "pipeline upload" in str(commands))
+        yield PlannedStep(
+            key=key,
+            after=tuple(after),
+            is_held=kind in ("block", "input"),
+            may_be_skipped=conditional,
+            is_barrier=kind in ("block", "input", "wait", "group"),
+            uploads_steps=_uploads_steps(settings, checkout),
+        )
         if kind in ("wait", "block"):
             last_barrier, since_barrier = [key], []
         elif kind != "input":
             since_barrier.append(key)
 
 
-def ancestors_among(graph: Mapping[str, Node], marked: set[str]) -> dict[str, frozenset[str]]:
+def _uploads_steps(step: Step, checkout: Path) -> bool:
+    """Return whether the step's command, or a file that the command names, uploads a pipeline."""
+    written = step.get("command") or step.get("commands") or step.get("script") or ""
+    command = "\n".join(map(str, written)) if isinstance(written, list) else str(written)
+    texts = [command]
+    for word in set(re.findall(r"[\w./-]+", command)):
+        with suppress(OSError):
+            file = checkout / word
+            if not word.startswith("/") and file.is_file() and file.stat().st_size < _SCRIPT_BYTES:
+                texts.append(file.read_text(errors="replace"))
+    return any(map(_UPLOAD.search, texts))
+
+
+def ancestors_among(
+    graph: Mapping[str, PlannedStep], marked: set[str]
+) -> dict[str, frozenset[str]]:
     """Return, for each step, which of the marked keys it waits for, however indirectly."""
-    dependencies = {key: node.after for key, node in graph.items()}
+    dependencies = {key: step.after for key, step in graph.items()}
     ancestors: dict[str, frozenset[str]] = {}
     try:
         for key in TopologicalSorter(dependencies).static_order():
-            after = dependencies.get(key, [])
+            after = dependencies.get(key, ())
             indirect = (ancestors[dependency] for dependency in after)
             ancestors[key] = frozenset(marked.intersection(after)).union(*indirect)
     except CycleError as error:

@@ -12,7 +12,6 @@ from nox_tiers.ci.github import service as github
 from nox_tiers.ci.handover import Gathered, PipelineOptions
 from nox_tiers.ci.plan import BuildPlan
 from nox_tiers.project.specs import HardwareSpec, Project, TierSpec
-from nox_tiers.results.result import Result
 from nox_tiers.results.terminal.log import Log
 
 
@@ -27,7 +26,7 @@ class Service(Protocol):
     def build_of(self, environ: Mapping[str, str]) -> Build:
         """Return what the service's variables say about the current build."""
 
-    def as_seen(self, project: Project) -> Project:
+    def own_view_of(self, project: Project) -> Project:
         """Return the project without the declarations that are meant for another service."""
 
     def has_machines(self, group: HardwareSpec) -> bool: ...
@@ -43,24 +42,15 @@ class Service(Protocol):
     def is_running(self, environ: Mapping[str, str]) -> bool:
         """Return whether this process is in a job of the service."""
 
-    def is_retry(self, environ: Mapping[str, str]) -> bool:
-        """Return whether this job is being tried again."""
-
     def new_log(self) -> Log: ...
-
-    def remember(self, key: str, value: str) -> None:
-        """Store a value for the build's other jobs. A failure to do so is ignored."""
-
-    def recall(self, key: str) -> str | None:
-        """Return a value that a job of this build has stored, or None."""
 
     # The verdict calls these.
 
     def gather(self, tiers: Sequence[str], folders: Sequence[Path], place: str) -> Gathered:
         """Fetch the plan and the jobs' results. `place` is the noxfile's folder in the checkout."""
 
-    def publish(self, result: Result, plan: BuildPlan) -> None:
-        """Show the verdict on the build's page."""
+    def publish(self, html: str, style: str, plan: BuildPlan) -> None:
+        """Show the verdict on the build's page. `style` is "success", "warning" or "error"."""
 
     def publish_breakdown(self, html: str) -> None:
         """Show on the build's page why there is no plan, or no verdict."""
@@ -73,7 +63,8 @@ DEFAULT_SERVICE = "buildkite"
 def find_service(environ: Mapping[str, str], *, in_a_step: bool) -> Service | None:
     """Return the service whose job this process is in, or None.
 
-    A generated step that shows no service's variables is Buildkite's: its container hides them.
+    `in_a_step` says that `pipeline` wrote this command. If no service's variables are set then, the
+    service is Buildkite, whose containers hide them.
     """
     running = (service for service in SERVICES.values() if service.is_running(environ))
     return next(running, buildkite if in_a_step else None)

@@ -45,24 +45,13 @@ class Finding(Enum):
         self.ending, self.words = ending, words
 
 
-# A raw step leaves no results, so the service's word on it is all there is.
-_OF_A_RAW_STEP: dict[State, Finding] = {
+# If a step has left no results, the service's word on it is all there is.
+_BY_STATE: dict[State, Finding] = {
     "passed": Finding.PASSED,
     "failed": Finding.RAW_STEP_FAILED,
     "aborted": Finding.ABORTED,
     "excused": Finding.SOFT_FAILED,
     "skipped": Finding.SKIPPED,
-    "running": Finding.RUNNING,
-    "waiting": Finding.NOT_STARTED,
-    "unknown": Finding.NO_RESULT,
-}
-# Only its results can make a job pass, whatever the service says.
-_OF_A_JOB_WITHOUT_RESULTS: dict[State, Finding] = {
-    "passed": Finding.NO_RESULT,
-    "failed": Finding.NO_RESULT,
-    "aborted": Finding.NO_RESULT,
-    "excused": Finding.SOFT_FAILED,
-    "skipped": Finding.NO_RESULT,
     "running": Finding.RUNNING,
     "waiting": Finding.NOT_STARTED,
     "unknown": Finding.NO_RESULT,
@@ -160,8 +149,9 @@ def _judge(
 ) -> JudgedStep:
     if isinstance(step, PlannedJob) and (evidence.runs_of(step) or evidence.refusals_of(step)):
         return _judge_by_results(step, state, evidence)
-    table = _OF_A_JOB_WITHOUT_RESULTS if isinstance(step, PlannedJob) else _OF_A_RAW_STEP
-    finding = table[state]
+    finding = _BY_STATE[state]
+    if isinstance(step, PlannedJob) and state in ("passed", "failed", "aborted", "skipped"):
+        finding = Finding.NO_RESULT  # Only its results can make a job pass.
     if finding in (Finding.PASSED, Finding.SOFT_FAILED, Finding.SKIPPED, Finding.RUNNING):
         return JudgedStep(step, finding)
     # A step whose dependency failed never started, whatever the service calls that.

@@ -40,7 +40,7 @@ class BuildClock:
         return chain
 
     def _time_chain(self, chain: set[str], ended: float) -> None:
-        """Give each step the time of the whole chain, since nothing tells their shares apart."""
+        """Give each step the time of the whole chain, since their own times are not known."""
         first_steps = [key for key in chain if chain.isdisjoint(self._after[key])]
         seconds = ended - min(map(self._ready_at, first_steps), default=ended)
         self._ended |= dict.fromkeys(chain, ended)

@@ -6,48 +6,17 @@ The results are compared with the plan, so a job that is missing makes the build
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from nox_tiers.ci.handover import Gathered
 from nox_tiers.ci.plan import BuildPlan, PlannedJob
 from nox_tiers.ci.step_ends import Finding, JudgedStep, judge_steps
 from nox_tiers.ci.timing import BuildClock
-from nox_tiers.errors import UserError
-from nox_tiers.results.folders import find_folders, read_folder
 from nox_tiers.results.joining import merge
 from nox_tiers.results.outcomes import FAILING
 from nox_tiers.results.result import BuildEnd, Fault, Result, StepEnd
-from nox_tiers.terminal_text import warn
-from nox_tiers.usage.record import USAGE_FILE, Usage
 from nox_tiers.usage.savings import with_left_out_steps
-from nox_tiers.usage.stored import read_usage
-
-
-def read_results(places: Iterable[Path], tiers: Collection[str]) -> list[Result]:
-    """Return the results for these tiers that a build's jobs have left in these folders."""
-    results = []
-    for folder in find_folders(place for place in places if any(place.glob("*"))):
-        try:
-            result = read_folder(folder)
-        except UserError as error:  # The step of an unreadable result counts as missing.
-            warn(f"warning: {error}")
-            continue
-        if not result.runs or any(tier.name in tiers for tier in result.tiers):
-            results.append(result)
-    return results
-
-
-def read_records(places: Iterable[Path]) -> list[Usage]:
-    """Return the records of usage that a build's jobs have left in these folders."""
-    records = []
-    for file in sorted(file for place in places for file in place.rglob(USAGE_FILE)):
-        try:
-            records.append(read_usage(file))
-        except UserError as error:  # The tests of an unreadable record keep their older one.
-            warn(f"warning: {error}")
-    return records
 
 
 def absent_jobs(plan: BuildPlan, results: Sequence[Result]) -> list[str]:
@@ -69,7 +38,8 @@ def judge_build(gathered: Gathered, how_held: str = "held") -> Result:
     faults = [fault for judged in steps for fault in _faults_of(judged)]
     held_suites = {suite for job in without_runs for suite in job.suites}
     merged = merge(results, faults, may_be_empty=not results, held_suites=held_suites)
-    if gathered.doubts and merged.status == "passed":  # In a red build they only repeat the cause.
+    # If the build is red anyway, the doubts would only repeat its cause.
+    if gathered.doubts and merged.status == "passed":
         doubts = [Fault(doubt, retry=True) for doubt in gathered.doubts]
         merged = merge(results, doubts, may_be_empty=True)
     clock = BuildClock(plan, runs)
@@ -90,7 +60,7 @@ def _results_that_count(results: Sequence[Result], steps: Sequence[JudgedStep]) 
     jobs = {judged.step.name: judged for judged in steps if isinstance(judged.step, PlannedJob)}
     for result in results:
         if not result.runs and any(fault.step for fault in result.faults):
-            continue  # That attempt could not start. Its step is missing, or has run since.
+            continue  # That attempt could not start, which `_false_starts` reports.
         judged = jobs.get(result.runs[0].info.step) if len(result.runs) == 1 else None
         finding = judged.finding if judged else None
         if finding in (Finding.RUNNING, Finding.NOT_STARTED, Finding.SOFT_FAILED):
@@ -99,7 +69,7 @@ def _results_that_count(results: Sequence[Result], steps: Sequence[JudgedStep]) 
 
 
 def _faults_of(judged: JudgedStep) -> Iterator[Fault]:
-    """Yield what is wrong with a step, unless its own results say so, as of a failed test."""
+    """Yield what is wrong with a step, except what its results show, such as a failed test."""
     step, runs = judged.step, judged.runs
     is_unfinished = judged.ending == "not finished"
     is_red = judged.has_failed or (is_unfinished and step.is_awaited)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import time
 import zlib
@@ -12,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from nox_tiers.ci.build import KIND_VARIABLE, Build, tiers_for, with_stated_kind
+from nox_tiers.ci.github.matrix import STAGES
 from nox_tiers.ci.handover import PipelineOptions
 from nox_tiers.ci.image_copies import refuse_stale_copy
 from nox_tiers.ci.plan import VARIABLE, BuildPlan, decode
@@ -29,7 +29,7 @@ from nox_tiers.plan.job import Request
 from nox_tiers.plan.resolving import jobs_of
 from nox_tiers.plan.steps import JobStep
 from nox_tiers.plan.timings import learning
-from nox_tiers.project.git import git, place_in_checkout
+from nox_tiers.project.git import git, place_in_checkout, top_of
 from nox_tiers.project.specs import Project
 from nox_tiers.results.history.access import read_snapshot, store_of
 from nox_tiers.secrets.hiding import known_secrets
@@ -43,24 +43,23 @@ _MOST_BASE_COMMITS = 20
 
 
 def main(call: Call) -> int:
-    given = _parser(call).parse_args(call.arguments)
-    refuse_stale_copy(call.project.root, given.checkout)
+    options = _parser(call).parse_args(call.arguments, PipelineOptions(prefix=call.prefix))
+    refuse_stale_copy(call.project.root, options.checkout)
     known_secrets().learn_variables(os.environ)
-    service = SERVICES[given.service]
-    project = service.as_seen(call.project)
-    folder = place_in_checkout(given.checkout or project.root)
-    options = PipelineOptions.of(given, prefix=call.prefix, folder=folder)
+    service = SERVICES[options.service]
+    project = service.own_view_of(call.project)
+    options.folder = place_in_checkout(options.checkout or project.root)
     if options.is_later_upload:
         service.submit(project, _plan_of_earlier_upload(), options)
         return 0
     build = with_stated_kind(service.build_of(os.environ), os.environ)
-    build = replace(build, tiers=tuple(given.tier or build.tiers))
+    build = replace(build, tiers=tuple(options.tier or build.tiers))
     tiers, unlabelled = tiers_for(project, build)
     if unlabelled:
         warn(f'{unlabelled[0].name} waits for the label "{unlabelled[0].label}"')
         service.await_label(project, unlabelled[0], options)
     else:
-        service.submit(project, _make_plan(project, tiers, build, service, given), options)
+        service.submit(project, _make_plan(project, tiers, build, options), options)
     return 0
 
 
@@ -74,14 +73,14 @@ def _parser(call: Call) -> Parser:
             about += ", which is the default"
         add(f"--{name}", dest="service", action="store_const", const=name, help=about)
     add("--tier", metavar="NAME", action="append", help="default: the tier for this kind of build")
-    add(
-        "--changed",
-        metavar="BASE",
-        nargs="?",
-        const="",
-        help="default: a pull request's base branch",
-    )
-    PipelineOptions.add_to(parser)
+    add("--changed", metavar="BASE", nargs="?", const="", help="default: a pull request's base")
+    add("--nox", metavar="COMMAND", default="nox", help="how the machines call nox")
+    add("--upload", action="store_true", help="hand the pipeline to buildkite-agent")
+    add("--fail-fast", action="store_true", help="let a failed test stop the tier's other steps")
+    add("--verdict-on", metavar="HARDWARE", help="default: the first CPU group with a queue")
+    add("--stages", metavar="N", type=int, default=STAGES, help="how many GitHub's workflow has")
+    add("--page", type=int, default=1, help="for generated steps: upload this page of the plan")
+    add("--start-held", action="store_true", help="for generated steps: start all held steps")
     parser.add_checkout()
     parser.add_json()
     return parser
@@ -97,15 +96,11 @@ def _plan_of_earlier_upload() -> BuildPlan:
 
 
 def _make_plan(
-    project: Project,
-    tiers: Sequence[str],
-    build: Build,
-    service: Service,
-    given: argparse.Namespace,
+    project: Project, tiers: Sequence[str], build: Build, options: PipelineOptions
 ) -> BuildPlan:
+    service, checkout = SERVICES[options.service], options.checkout or project.root
     steps = _steps_with_machines(project, tiers, service)
-    checkout = given.checkout or project.root
-    changes = _changes(project, checkout, build, tiers, given.changed, service)
+    changes = _changes(project, tiers, build, options)
     has_history, snapshot = store_of(project) is not None, read_snapshot(project)
     outline = BuildPlan(
         tuple(tiers),
@@ -121,9 +116,11 @@ def _make_plan(
     )
     committed = cache(lambda: learning.read_committed(project.root))
     estimates = cache(lambda group: Estimates(snapshot.timings, committed(), hardware=group))
-    request = Request(checkout=given.checkout, snapshot=snapshot.name, step="pipeline")
+    request = Request(checkout=options.checkout, snapshot=snapshot.name, step="pipeline")
     by_usage = Selector(project, request, snapshot.usage).of_step
-    plan = Planner(project, changes, estimates, by_usage, build.asked_for).fill_in(outline, steps)
+    top = top_of(checkout) or checkout
+    planner = Planner(project, top, changes, estimates, by_usage, build.asked_for)
+    plan = planner.fill_in(outline, steps)
     _explain(plan)
     name_unclaimed(project, changes)
     return plan
@@ -150,20 +147,16 @@ def _with_ancestors(commit: str, checkout: Path) -> tuple[str, ...]:
 
 
 def _changes(
-    project: Project,
-    checkout: Path,
-    build: Build,
-    tiers: Sequence[str],
-    given_base: str | None,
-    service: Service,
+    project: Project, tiers: Sequence[str], build: Build, options: PipelineOptions
 ) -> Changes:
-    """Return what has changed, by the rule for this kind of build. `given_base` is --changed."""
+    """Return what has changed, by --changed or else by the rule for this kind of build."""
+    service, checkout = SERVICES[options.service], options.checkout or project.root
 
     def since(bases: Sequence[str]) -> Changes:
         return changes_since(project, bases, tiers, checkout, service.has_machines)
 
-    if given_base is not None:
-        return since([given_base, f"origin/{given_base}"] if given_base else USUAL_BASES)
+    if (given := options.changed) is not None:
+        return since([given, f"origin/{given}"] if given else USUAL_BASES)
     if build.kind == "schedule" or all(project.tiers[tier].on == "schedule" for tier in tiers):
         return Changes(everything="a scheduled build runs everything")
     if build.kind is None:

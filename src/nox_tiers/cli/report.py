@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from nox_tiers.ci.annotation import annotation, style_of
 from nox_tiers.ci.comparing import compare_with_history
 from nox_tiers.ci.handover import Gathered
 from nox_tiers.ci.headline import headline
@@ -44,10 +45,10 @@ from nox_tiers.wording import check_name, listing
 _MOST_SUMMARIES = 5000
 
 
-def show_trends(project: Project, out: Path | None, *, as_json: bool) -> None:
+def _show_trends(project: Project, out: Path | None, *, as_json: bool) -> None:
     store = store_of(project)
     summaries = store.summaries(_MOST_SUMMARIES) if store else {}
-    stored = {each.run for summary in summaries.values() for each in summary.machines}
+    stored = {machine.run for summary in summaries.values() for machine in summary.machines}
     local = {
         result.runs[0].info.id: result
         for result in runs.latest_first(project.root)
@@ -59,7 +60,7 @@ def show_trends(project: Project, out: Path | None, *, as_json: bool) -> None:
     def read(names: Sequence[str]) -> dict[str, Result]:
         elsewhere = [name for name in names if name not in local]
         found = store.results(elsewhere) if store else {}
-        # As they would be stored, so that their arguments compare.
+        # A local run is put in the form that the store has, so that the two can be compared.
         return found | {name: without_output(local[name]) for name in names if name in local}
 
     trends = trends_of(project, summaries, read)
@@ -84,12 +85,12 @@ def main(call: Call) -> int:
         others[f"--{options.service}"] = options.service
         if clashes := [name for name, value in others.items() if value]:
             parser.error(f"--history does not go with {clashes[0]}; leave one out")
-        show_trends(project, options.out, as_json=options.json)
+        _show_trends(project, options.out, as_json=options.json)
         return 0
     if options.service:
         return _verdict_of_build(project, SERVICES[options.service], options)
     result, shown = _of_folders(project, options)
-    return _finish(_annotated(project, result, options), options, shown, Log())
+    return _finish(_with_details(project, result, options), options, shown, Log())
 
 
 def _verdict_of_build(project: Project, service: Service, options: argparse.Namespace) -> int:
@@ -102,12 +103,12 @@ def _verdict_of_build(project: Project, service: Service, options: argparse.Name
         if plan.writes_history:
             _write_history(store, result, gathered)
         result = replace(result, comparison=comparison)
-    result = _annotated(project, result, options)
+    result = _with_details(project, result, options)
     assert result.build
     result = replace(result, build=replace(result.build, headline=headline(result, plan)))
     status = _finish(result, options, None, service.new_log())
     try:
-        service.publish(result, plan)
+        service.publish(annotation(result, plan), style_of(result, plan), plan)
     except MachineFault as fault:
         warn(f"warning: {fault}")
     return status
@@ -125,12 +126,7 @@ def _parser(call: Call) -> Parser:
     )
     add("--out", metavar="DIR", type=Path, help="write the merged reports here")
     add("--tier", metavar="NAME", action="append", default=[], help="expect every job of this tier")
-    add(
-        "--held",
-        metavar="STEPS",
-        default="",
-        help="with --tier: steps that need not have run, as a,b",
-    )
+    add("--held", metavar="A,B", default="", help="with --tier: steps that need not have run")
     add("--against", metavar="DIR", type=Path, help="say what differs from this earlier run")
     add("--history", action="store_true", help="show trends, flaky tests and cost instead")
     for name in SERVICES:
@@ -141,7 +137,7 @@ def _parser(call: Call) -> Parser:
     return parser
 
 
-def _annotated(project: Project, result: Result, options: argparse.Namespace) -> Result:
+def _with_details(project: Project, result: Result, options: argparse.Namespace) -> Result:
     """Return the result with the owners of its failures, and the comparison of --against."""
     if options.against:
         base = merge(list(map(read_folder, find_folders([options.against]))))

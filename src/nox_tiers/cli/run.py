@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from nox_tiers.ci.fail_fast import FailFast
+from nox_tiers.ci.buildkite.fail_fast import FailFast
 from nox_tiers.ci.image_copies import refuse_stale_copy
 from nox_tiers.ci.services import find_service
 from nox_tiers.cli.arguments import Call
@@ -98,8 +98,8 @@ def _run_here(project: Project, request: Request, folder: RunFolder) -> int:
         return _repeat(plan, checkout, out, log, WithoutRows if request.find_polluter else view)
 
     fail_fast = None
-    if service and request.fail_fast and request.tier and request.step:
-        fail_fast = FailFast(service, request.tier, request.step)
+    if request.fail_fast and request.tier and request.step:
+        fail_fast = FailFast(request.tier, request.step)
     cancelled = fail_fast.reason_to_cancel if fail_fast else None
     with recording(plan) as recorder:
         plan = recorder.plan if recorder else plan

@@ -187,12 +187,9 @@ def decide_jobs(project: Project, jobs: Sequence[Job], changes: Changes) -> dict
 
 def steps_for(project: Project, tier: str, jobs: Iterable[Job]) -> list[JobStep]:
     """Return the steps that a pipeline of just these jobs would have in this tier."""
-    return _as_steps(project, _with_empty_jobs(project, tier, jobs))
-
-
-def _with_empty_jobs(project: Project, tier: str, jobs: Iterable[Job]) -> list[Job]:
-    """Return those of the jobs that are in this tier, and its jobs that only include others."""
     in_tier = [job for job in jobs if job.tier.name == tier]
     groups = {job.hardware.name for job in in_tier}
+    # A suite that only includes others has no job to run, but its members share its step.
     declared = every_job_of(project, project.tiers[tier])
-    return in_tier + [job for job in declared if not job.parts and job.hardware.name in groups]
+    includers = [job for job in declared if not job.parts and job.hardware.name in groups]
+    return _as_steps(project, in_tier + includers)

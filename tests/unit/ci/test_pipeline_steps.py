@@ -118,6 +118,24 @@ def test_the_verdict_waits_for_raw_steps_but_never_for_a_person_or_for_itself(pr
     assert updates == [["l2_verdict", "deploy"], ["more", "l2_verdict"], ["outside", "l2_verdict"]]
 
 
+@pytest.mark.parametrize(
+    ("step", "uploads"),
+    [
+        ({"commands": ["make", "generate | buildkite-agent pipeline  upload"]}, True),
+        ({"command": "nox -s pipeline -- --tier l3 --upload"}, True),
+        ({"command": "./ci/more.sh"}, True),
+        ({"command": "python ci/more.py --all"}, True),
+        ({"command": "python ci/pipeline.py --upload " + "x" * 300}, False),
+    ],
+)
+def test_a_step_that_uploads_steps_is_known_by_its_command_or_its_script(project, step, uploads):
+    project.write("ci/more.sh", "buildkite-agent pipeline \\\n  upload more.yml")
+    project.write("ci/more.py", 'run(["buildkite-agent", "pipeline", "upload"])')
+    project.write("ci/pipeline.py", "upload(wheel)")
+    [raw] = plan_of(pipeline(project, f"Step({step})", 'suite("a")')).raw
+    assert raw.uploads_steps == uploads
+
+
 def test_a_plugins_setting_that_names_a_secret_variable_is_no_secret(project):
     project.env["BUILDKITE_PLUGIN_DOCKER_LOGIN_PASSWORD_ENV"] = "REGISTRY_PASSWORD"
     step = {"plugins": [{"docker-login#v3": {"password-env": "REGISTRY_PASSWORD"}}]}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from support.made_results import made_result
 
-from nox_tiers.ci.annotation import annotation
+from nox_tiers.ci.annotation import annotation, style_of
 from nox_tiers.ci.handover import Gathered
 from nox_tiers.ci.headline import headline
 from nox_tiers.ci.plan import BuildPlan, PlannedJob, PlannedStep
@@ -179,6 +179,21 @@ def test_the_first_line_says_whose_move_it_is(results, facts, line):
     assert result.build.headline.startswith(line)
     assert (result.status == "passed") == line.startswith("Passed")
     assert annotation(result, PLAN).startswith(f"<p><strong>{line}")
+
+
+@pytest.mark.parametrize(
+    ("raw", "style", "words"),
+    [
+        (replace(IMAGE, uploads_steps=True), "warning", "cannot judge the steps that image upl"),
+        (PlannedStep(key="$NAME", may_be_skipped=True), "warning", "cannot judge $NAME, since"),
+        (IMAGE, "success", "does not cover any steps that a raw step may have uploaded"),
+    ],
+)
+def test_the_first_line_says_what_it_could_not_judge(raw, style, words):
+    result = verdict(*BOTH, plan={"raw": (raw,)}, image="passed")
+    assert words in result.build.headline
+    assert result.build.headline.startswith("Passed") == (style == "success")
+    assert style_of(result, replace(PLAN, raw=(raw,))) == style
 
 
 def test_lost_steps_are_all_named_and_the_reader_is_sent_to_the_log():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 from contextlib import suppress
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from nox_tiers.ci.handover import State
 from nox_tiers.errors import MachineFault, UserError
+
+PATIENCE_SECONDS = 90  # The agent itself retries for about a minute.
 
 _BY_OUTCOME: dict[str, State] = {
     "passed": "passed",
@@ -30,9 +33,15 @@ _OUTAGE = re.compile(
 )
 
 
+def is_retry() -> bool:
+    """Return whether the current job is being tried again."""
+    return os.environ.get("BUILDKITE_RETRY_COUNT", "0") not in ("", "0")
+
+
 def _call(*args: str, text: str = "", seconds: float = 600) -> subprocess.CompletedProcess[str]:
+    """Run the agent. Raise a MachineFault if it cannot be run, or cannot reach Buildkite."""
     try:
-        return subprocess.run(
+        done = subprocess.run(
             ["buildkite-agent", *args],
             input=text,
             capture_output=True,
@@ -44,13 +53,14 @@ def _call(*args: str, text: str = "", seconds: float = 600) -> subprocess.Comple
         raise MachineFault(
             f"buildkite-agent {args[0]} failed: {error}; in a container, mount the agent's binary"
         ) from None
+    if done.returncode and _OUTAGE.search(done.stderr.strip().rpartition("\n")[2]):
+        raise MachineFault(f"buildkite-agent could not reach Buildkite:\n{done.stderr[-2000:]}")
+    return done
 
 
 def upload(pipeline: str) -> None:
     if (done := _call("pipeline", "upload", text=pipeline)).returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        error = MachineFault if _OUTAGE.search(last_line) else UserError
-        raise error(f"buildkite-agent did not upload the pipeline:\n{done.stderr[-2000:]}")
+        raise UserError(f"buildkite-agent did not upload the pipeline:\n{done.stderr[-2000:]}")
 
 
 def download(pattern: str, folder: Path) -> None:
@@ -69,23 +79,26 @@ def annotate(body: str, style: str, context: str) -> None:
 
 
 def remove_annotation(context: str) -> None:
-    """Remove an annotation if it exists. The agent's error for a missing one is ignored."""
-    _call("annotation", "remove", "--context", context, seconds=60)
+    """Remove an annotation if it exists. A failure is ignored."""
+    with suppress(MachineFault):
+        _call("annotation", "remove", "--context", context, seconds=60)
 
 
 def state_of(step: str) -> State:
-    """Return the state of the step with this key. It is "unknown" if the agent cannot tell."""
+    """Return the state of the step with this key. It is "unknown" if Buildkite does not say.
+
+    An outage raises a MachineFault instead, since a step that has failed could then be taken for
+    one that is held or skipped.
+    """
 
     def get(attribute: str) -> str:
-        done = _call("step", "get", attribute, "--step", step, seconds=90)
+        done = _call("step", "get", attribute, "--step", step, seconds=PATIENCE_SECONDS)
         return "" if done.returncode else done.stdout.strip()
 
-    with suppress(MachineFault):
-        if (state := get("state")) != "finished":
-            return _BY_STATE.get(state, "unknown")
-        if outcome := get("outcome"):
-            return _BY_OUTCOME.get(outcome, "skipped")
-    return "unknown"
+    if (state := get("state")) != "finished":
+        return _BY_STATE.get(state, "unknown")
+    outcome = get("outcome")
+    return _BY_OUTCOME.get(outcome, "skipped") if outcome else "unknown"
 
 
 def remember(key: str, value: str, *, seconds: float = 5) -> None:

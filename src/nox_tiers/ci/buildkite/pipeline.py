@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
 
-from nox_tiers.ci.buildkite import rendering, run_all, uploads
-from nox_tiers.ci.buildkite.rendering import Settings
+from nox_tiers.ci.buildkite import run_all, uploads
+from nox_tiers.ci.buildkite.rendering import StepWriter, block_key, block_step, literal, with_plan
 from nox_tiers.ci.buildkite.uploads import Heading
 from nox_tiers.ci.handover import PipelineOptions
 from nox_tiers.ci.plan import BuildPlan, PlannedJob
@@ -16,7 +14,7 @@ from nox_tiers.ci.planning import declared_steps
 from nox_tiers.ci.raw_steps import Step, in_upload_order, raw_steps
 from nox_tiers.errors import UserError
 from nox_tiers.project.paths import slug
-from nox_tiers.project.specs import CI_RESULTS, HardwareSpec, Project, TierSpec
+from nox_tiers.project.specs import HardwareSpec, Project, TierSpec
 from nox_tiers.project.step_keys import dependencies_of, named_by
 from nox_tiers.wording import check_name
 
@@ -40,31 +38,34 @@ def awaiting_label(project: Project, tier: TierSpec, options: PipelineOptions) -
 
     The block keeps a pull request that has run no test pending, so that it does not turn green.
     """
-    settings = _settings(project, options, has_history="NOX_TIERS_HISTORY" in os.environ)
-    if _helper_dependencies(settings):  # Those steps have not been uploaded yet.
-        settings = replace(settings, helper=settings.here)
     key = slug(tier.name, "label")
     block = {
-        "block": rendering.literal(f'Run {tier.name}, or add the label "{tier.label}"'),
+        "block": literal(f'Run {tier.name}, or add the label "{tier.label}"'),
         "key": key,
         "blocked_state": "running",
     }
-    arguments = ["--tier", tier.name, *_inherited_options(options)]
+    arguments = ["--tier", tier.name]
     if options.changed is not None:
         arguments.append(f"--changed={options.changed}")
-    label = f"{tier.name}: steps"
-    return [block, rendering.upload_step(label, f"{key}_upload", arguments, settings, [key])]
+    write = _writer(project, options, plan=None)
+    return [block, write.upload(f"{tier.name}: steps", f"{key}_upload", arguments, [key])]
 
 
-def _settings(project: Project, options: PipelineOptions, *, has_history: bool) -> Settings:
+def _writer(project: Project, options: PipelineOptions, plan: BuildPlan | None) -> StepWriter:
     # The queue of this very step is known to have nox, unless nox is only in an image.
     here = HardwareSpec("here", queue=os.environ.get("BUILDKITE_AGENT_META_DATA_QUEUE"))
     helper = _helper_group(project, options.verdict_on, here)
-    return Settings(options, bool(project.models), has_history, helper, here)
+    # That group cannot be used if it depends on a step that has not been uploaded yet, or on one
+    # that may wait for a person.
+    obstacles = set(map(named_by, dependencies_of(helper.step)))
+    if plan:
+        obstacles &= {step.key for step in plan.steps if step.is_barrier or not step.is_awaited}
+    has_history = plan.snapshot is not None if plan else "NOX_TIERS_HISTORY" in os.environ
+    return StepWriter(options, bool(project.models), has_history, here if obstacles else helper)
 
 
 def _helper_group(project: Project, named: str | None, here: HardwareSpec) -> HardwareSpec:
-    """Return the hardware group on which verdicts and later uploads run."""
+    """Return the hardware group on which verdicts and later uploads should run."""
     if named:
         check_name("--verdict-on", named, project.hardware)
         return project.hardware[named]
@@ -79,41 +80,18 @@ def _helper_group(project: Project, named: str | None, here: HardwareSpec) -> Ha
     return best_first[0]
 
 
-def _helper_dependencies(settings: Settings) -> list[Any]:
-    """Return what the helper group's steps wait for, such as the build of their image."""
-    return dependencies_of(settings.helper.step)
-
-
-def _inherited_options(options: PipelineOptions) -> list[str]:
-    """Return the options that a later upload needs to write its steps as this one does."""
-    words = []
-    if options.nox != "nox":
-        words += ["--nox", options.nox]
-    if options.fail_fast:
-        words.append("--fail-fast")
-    if options.verdict_on:
-        words += ["--verdict-on", options.verdict_on]
-    return words
-
-
 class _Upload:
     """Writes the steps of one upload of a plan."""
 
     def __init__(self, project: Project, plan: BuildPlan, options: PipelineOptions) -> None:
         self._project, self._plan, self._options = project, plan, options
         self._declared = declared_steps(project, plan)
-        self._keys = {job.name: job.key for job in plan.jobs}
+        self._write = _writer(project, options, plan)
         self._name, self._title = slug(*plan.tiers), " and ".join(plan.tiers)
-        settings = _settings(project, options, has_history=plan.snapshot is not None)
-        needed = set(map(named_by, _helper_dependencies(settings)))
-        # The verdict cannot run on a group whose steps may have to wait for a person.
-        if any(step.is_barrier or not step.is_awaited for step in plan.steps if step.key in needed):
-            settings = replace(settings, helper=settings.here)
-        self._settings = settings
         self._headings: dict[str, Heading] = {}
         for job in plan.jobs:
             if text := self._declared[job.name].job.suite.group:
-                keys = job.key, rendering.block_key(job)
+                keys = job.key, block_key(job)
                 self._headings |= dict.fromkeys(keys, Heading(text, job.is_held))
 
     def steps(self) -> list[Step]:
@@ -122,15 +100,14 @@ class _Upload:
         return uploads.in_groups(self._page_of(steps), self._headings)
 
     def _job(self, job: PlannedJob) -> Step:
-        declared = self._declared[job.name]
-        return rendering.job_step(job, declared, self._plan, self._keys, self._settings)
+        return self._write.job(job, self._declared[job.name], self._plan)
 
     def _whole_build(self) -> list[Step]:
         plan = self._plan
         running, held = [], self._run_all_steps()
         for job in plan.jobs:
             if job.is_held:
-                held += filter(None, [rendering.block_step(job), self._job(job)])
+                held += filter(None, [block_step(job), self._job(job)])
             else:
                 running.append(self._job(job))
         updates = list(self._later_verdicts())
@@ -151,16 +128,16 @@ class _Upload:
         if not (jobs := run_all.jobs_to_offer(self._plan)):
             return []
         key = run_all.block_key(self._plan)
-        label = rendering.literal(f"Run all {len(jobs)} held steps of {self._title}")
-        upload = self._upload_step(
+        label = literal(f"Run all {len(jobs)} held steps of {self._title}")
+        upload = self._write.upload(
             f"{self._title}: held steps", run_all.upload_key(self._plan), ["--start-held"], [key]
         )
-        return [{"block": label, "key": key, "depends_on": []}, upload]
+        return [{"block": label, "key": key, "depends_on": []}, with_plan(upload, self._plan)]
 
     def _verdict(self, key: str) -> Step:
         awaited = [step.key for step in self._plan.steps if step.is_awaited and not step.is_barrier]
-        step = self._report_step(f"{self._title}: verdict", key, awaited)
-        return rendering.with_plan(step, self._plan)
+        step = self._write.verdict(f"{self._title}: verdict", key, self._plan.tiers, awaited)
+        return with_plan(step, self._plan)
 
     def _later_verdicts(self) -> Iterator[Step]:
         """Yield steps that judge the build again after steps which the first verdict left out.
@@ -171,38 +148,12 @@ class _Upload:
         for step in self._plan.steps:
             if step.is_awaited or step.is_barrier:
                 continue
-            own_gate = rendering.block_key(step) if isinstance(step, PlannedJob) else step.key
+            own_gate = block_key(step) if isinstance(step, PlannedJob) else step.key
             by_gates.setdefault(step.gates or (own_gate,), []).append(step.key)
         for number, (gates, keys) in enumerate(by_gates.items(), 1):
             label, key = f"{self._title}: verdict after {keys[-1]}", f"{self._name}_update-{number}"
             awaited = [*gates, *keys, self._plan.verdict_key]
-            yield self._report_step(label, key, awaited) | _ONE_AT_A_TIME
-
-    def _report_step(self, label: str, key: str, awaited: Sequence[str]) -> Step:
-        out = f"{CI_RESULTS}-merged/{key}"
-        tiers = [word for tier in self._plan.tiers for word in ("--tier", tier)]
-        of_helper = _helper_dependencies(self._settings)
-        named = set(map(named_by, of_helper))
-        others = [other for other in dict.fromkeys(awaited) if other not in named]
-        return rendering.helper_step(
-            label,
-            key,
-            ["report", "--buildkite", *tiers],
-            self._settings,
-            out,
-            depends_on=[*of_helper, *others],
-            allow_dependency_failure=True,
-            artifact_paths=[f"{rendering.literal(self._options.folder)}{out}/*"],
-            retry=rendering.retry_rules(),
-        )
-
-    def _upload_step(
-        self, label: str, key: str, arguments: list[str], after: Sequence[str]
-    ) -> Step:
-        arguments = [*_inherited_options(self._options), *arguments]
-        dependencies = [*after, *_helper_dependencies(self._settings)]
-        step = rendering.upload_step(label, key, arguments, self._settings, dependencies)
-        return rendering.with_plan(step, self._plan)
+            yield self._write.verdict(label, key, self._plan.tiers, awaited) | _ONE_AT_A_TIME
 
     def _page_of(self, steps: Sequence[Step]) -> list[Step]:
         """Return the page that --page names. If more pages follow, it uploads the next one."""
@@ -215,5 +166,6 @@ class _Upload:
         if self._options.start_held:
             name, arguments = f"{name}_all", ["--start-held", *arguments]
         label, key = f"More steps ({number + 1} of {len(pages)})", f"{name}_page-{number + 1}"
+        uploader = with_plan(self._write.upload(label, key, arguments, []), self._plan)
         # Uploaded steps land right behind their uploader, so it must be in front of any block.
-        return in_upload_order(pages[number - 1], [self._upload_step(label, key, arguments, [])])
+        return in_upload_order(pages[number - 1], [uploader])

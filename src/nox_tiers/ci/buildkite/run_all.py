@@ -55,6 +55,7 @@ def _key_of_copy(job: PlannedJob) -> str:
 def _with_started(
     plan: BuildPlan, names: Collection[str], copied: Collection[PlannedJob], is_judged_later: bool
 ) -> BuildPlan:
+    """Return the plan in which the named jobs are not held, and the copied ones have new keys."""
     new_keys = {job.key: _key_of_copy(job) for job in copied}
     jobs = []
     for job in plan.jobs:

@@ -10,16 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nox_tiers.ci.annotation import annotation, style_of
 from nox_tiers.ci.build import Build
 from nox_tiers.ci.buildkite import agent, run_all
-from nox_tiers.ci.handover import Gathered, PipelineOptions, State
+from nox_tiers.ci.buildkite.agent import PATIENCE_SECONDS, recall, remember
+from nox_tiers.ci.handover import Gathered, PipelineOptions, State, gather_from
 from nox_tiers.ci.plan import VARIABLE, BuildPlan, decode, encode, refuse_secrets
-from nox_tiers.ci.verdict import read_records, read_results
 from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.project.paths import slug
 from nox_tiers.project.specs import CI_RESULTS, HardwareSpec, Project, TierSpec
-from nox_tiers.results.result import Result
 from nox_tiers.results.terminal.log import Log
 from nox_tiers.storage import JOURNAL, RESULT, to_json
 from nox_tiers.terminal_text import show
@@ -29,11 +27,8 @@ MACHINES_FIELD = "queue"
 HOW_HELD = "left behind its block step"
 
 _KIND = "nox-tiers-kind"  # A rebuild reads its original's kind under this key of the meta-data.
-_BREAKDOWN = "nox-tiers-breakdown"  # This is the context of the annotation for a breakdown.
+_BREAKDOWN = "nox-tiers-breakdown"  # This names the annotation that says why a tool failed.
 _ASKED_AT_ONCE = 8
-_PATIENCE_SECONDS = 90  # The agent itself retries for about a minute.
-
-remember, recall = agent.remember, agent.recall
 
 
 def build_of(environ: Mapping[str, str]) -> Build:
@@ -56,7 +51,7 @@ def build_of(environ: Mapping[str, str]) -> Build:
         return replace(build, kind="merge")
     # "Rebuild" and a schedule's "Run now" both say only that a person started the build.
     original = variable("REBUILT_FROM_BUILD_ID")
-    original_kind = recall(_KIND, build=original, seconds=_PATIENCE_SECONDS) if original else None
+    original_kind = recall(_KIND, build=original, seconds=PATIENCE_SECONDS) if original else None
     if original_kind == "schedule":
         return replace(build, kind="schedule", is_trusted=is_trusted)
     if default and branch not in ("", default):
@@ -65,7 +60,7 @@ def build_of(environ: Mapping[str, str]) -> Build:
     return replace(build, kind="merge", is_trusted=is_trusted, may_be_scheduled=is_unknown)
 
 
-def as_seen(project: Project) -> Project:
+def own_view_of(project: Project) -> Project:
     return project
 
 
@@ -101,16 +96,12 @@ def _send(steps: Sequence[dict[str, Any]], options: PipelineOptions) -> None:
 
 def _forget_breakdown() -> None:
     """Remove what an earlier attempt of this step said about its own failure."""
-    if is_running(os.environ) and is_retry(os.environ):
+    if is_running(os.environ) and agent.is_retry():
         agent.remove_annotation(_BREAKDOWN)
 
 
 def is_running(environ: Mapping[str, str]) -> bool:
     return "BUILDKITE_JOB_ID" in environ
-
-
-def is_retry(environ: Mapping[str, str]) -> bool:
-    return environ.get("BUILDKITE_RETRY_COUNT", "0") not in ("", "0")
 
 
 class _Log(Log):
@@ -138,8 +129,7 @@ def gather(tiers: Sequence[str], folders: Sequence[Path], place: str) -> Gathere
     with tempfile.TemporaryDirectory(prefix="nox-tiers-") as scratch:
         for name in names:
             agent.download(f"{place}{CI_RESULTS}/**/{name}", Path(scratch))
-        results = read_results([Path(scratch)], plan.tiers)
-        return Gathered(plan, results, states, usage=read_records([Path(scratch)]))
+        return replace(gather_from([Path(scratch)], plan), states=states)
 
 
 def _plan_of_build(tiers: Sequence[str]) -> BuildPlan:
@@ -148,9 +138,9 @@ def _plan_of_build(tiers: Sequence[str]) -> BuildPlan:
         plan = decode(packed)
         if not all(step.is_awaited for step in plan.steps):
             for_later = encode(replace(plan, writes_history=False))
-            remember(slug("nox-tiers-plan", *plan.tiers), for_later, seconds=_PATIENCE_SECONDS)
+            remember(slug("nox-tiers-plan", *plan.tiers), for_later, seconds=PATIENCE_SECONDS)
         return plan
-    if tiers and (packed := recall(slug("nox-tiers-plan", *tiers), seconds=_PATIENCE_SECONDS)):
+    if tiers and (packed := recall(slug("nox-tiers-plan", *tiers), seconds=PATIENCE_SECONDS)):
         return decode(packed)
     raise UserError(
         "this step has no plan to judge the build by. If the build's first verdict has failed, "
@@ -169,9 +159,8 @@ def _states_of(plan: BuildPlan) -> dict[str, State]:
     return states
 
 
-def publish(result: Result, plan: BuildPlan) -> None:
-    context = slug("nox-tiers", *plan.tiers)
-    agent.annotate(annotation(result, plan), style_of(result, plan), context)
+def publish(html: str, style: str, plan: BuildPlan) -> None:
+    agent.annotate(html, style, slug("nox-tiers", *plan.tiers))
     _forget_breakdown()
 
 

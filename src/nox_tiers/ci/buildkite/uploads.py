@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 import yaml
 
 from nox_tiers.ci.buildkite.rendering import literal
-from nox_tiers.ci.raw_steps import Step
+from nox_tiers.ci.raw_steps import Step, settings_of_each
 from nox_tiers.errors import UserError
 from nox_tiers.project.step_keys import key_of
 
@@ -20,8 +20,7 @@ JOBS_AN_UPLOAD, JOBS_A_BUILD = 500, 4000  # These are Buildkite's default limits
 
 def _jobs_in(step: Mapping[str, Any]) -> int:
     """Return how many jobs a step becomes, with its group members, matrix and parallelism."""
-    members = [member for member in step.get("steps") or () if isinstance(member, Mapping)]
-    if members:
+    if members := step.get("steps"):
         return sum(map(_jobs_in, members))
     matrix = step.get("matrix") or [None]
     setup = matrix.get("setup", ()) if isinstance(matrix, Mapping) else matrix
@@ -30,15 +29,9 @@ def _jobs_in(step: Mapping[str, Any]) -> int:
     return prod(sizes) * (parallelism if isinstance(parallelism, int) else 1)
 
 
-def _keys_in(steps: Sequence[object]) -> Iterator[str]:
-    for step in (step for step in steps if isinstance(step, Mapping)):
-        yield from filter(None, [key_of(step)])
-        yield from _keys_in(step.get("steps") or ())
-
-
-def check_limits(steps: Sequence[Step]) -> None:
+def check_limits(steps: list[Step]) -> None:
     """Raise an error that lists everything for which Buildkite would refuse these steps."""
-    keys = Counter(_keys_in(steps))
+    keys = Counter(filter(None, map(key_of, settings_of_each(steps))))
     problems = [
         f'the step key "{key}" would occur {times} times; put it on one Target, or leave it out'
         for key, times in keys.items()

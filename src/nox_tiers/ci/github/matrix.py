@@ -12,19 +12,21 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from string import Template
 
 from nox_tiers.ci.handover import PipelineOptions
-from nox_tiers.ci.host_folders import volumes_for
-from nox_tiers.ci.images import docker_options
+from nox_tiers.ci.images import docker_options, volumes_for
 from nox_tiers.ci.launching import timeout_minutes, with_exec
 from nox_tiers.ci.plan import BuildPlan, PlannedJob
 from nox_tiers.ci.planning import declared_steps
 from nox_tiers.errors import UserError
 from nox_tiers.plan.steps import JobStep
+from nox_tiers.project.git import top_of
 from nox_tiers.project.specs import HardwareSpec, Project
 
 HOSTED_RUNNER = "ubuntu-latest"
+STAGES = 3  # The workflow that `init` writes has this many stages.
 _JOBS_A_MATRIX = 256
 _USUAL_MINUTES = 360  # This is GitHub's own default.
 # setup-python can fetch a Python that is named like this. A path must exist on the runner.
@@ -72,7 +74,31 @@ def matrices(project: Project, plan: BuildPlan, options: PipelineOptions) -> dic
                 f"{_JOBS_A_MATRIX}; join suites with includes=, use fewer shards=, or give each "
                 "tier a workflow of its own, with pipeline --tier"
             )
+        if images := [str(entry["image"]) for entry in matrix if entry["image"]]:
+            _require_container(project.root, name, images[0])
     return by_name
+
+
+def _require_container(root: Path, matrix: str, image: str) -> None:
+    """Raise an error if a workflow of this checkout would run that matrix outside its images."""
+    import yaml
+
+    top = Path(os.environ.get("GITHUB_WORKSPACE") or top_of(root) or root)
+    for file in sorted(top.glob(".github/workflows/*.y*ml")):
+        if not file.is_file() or b"matrix.nox" not in (text := file.read_bytes()):
+            continue
+        try:
+            jobs = dict(yaml.safe_load(text)["jobs"])
+        except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"the jobs of {file.name} cannot be read: {error}; fix it") from None
+        for name, job in jobs.items():
+            runs_it = "matrix.nox" in str(job) and re.search(rf"outputs\.{matrix}\b", str(job))
+            if runs_it and "matrix.image" not in str(job.get("container")):
+                raise UserError(
+                    f'the job "{name}" in {file.relative_to(top)} would run its tests outside '
+                    f"{image}, since its container is not the matrix's image; move that file "
+                    "away, run `nox-tiers init --github`, and carry over any edits of your own"
+                )
 
 
 def _entries(

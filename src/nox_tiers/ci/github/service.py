@@ -9,18 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nox_tiers.ci.annotation import annotation
 from nox_tiers.ci.build import Build
 from nox_tiers.ci.github.log import GitHubLog
 from nox_tiers.ci.github.matrix import matrices, stages_of
-from nox_tiers.ci.github.workflow import require_container
-from nox_tiers.ci.handover import Gathered, PipelineOptions
+from nox_tiers.ci.handover import Gathered, PipelineOptions, gather_from
 from nox_tiers.ci.plan import VARIABLE, BuildPlan, decode, encode, refuse_secrets
 from nox_tiers.ci.raw_steps import without_raw
-from nox_tiers.ci.verdict import read_records, read_results
 from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.project.specs import AS_FOUND, CI_RESULTS, HardwareSpec, Project, TierSpec
-from nox_tiers.results.result import Result
 from nox_tiers.results.terminal.log import Log
 from nox_tiers.terminal_text import show
 
@@ -72,7 +68,7 @@ def _event(environ: Mapping[str, str]) -> Any:
         ) from None
 
 
-def as_seen(project: Project) -> Project:
+def own_view_of(project: Project) -> Project:
     return without_raw(project)
 
 
@@ -87,9 +83,6 @@ def submit(project: Project, plan: BuildPlan, options: PipelineOptions) -> None:
             "matrix's fail-fast, or the verdict's runs-on"
         )
     by_name = matrices(project, plan, options)
-    for name, entries in by_name.items():
-        if image := next(filter(None, (entry["image"] for entry in entries)), None):
-            require_container(project.root, name, str(image))
     lines = "".join(
         f"{name}={json.dumps({'include': entries}, separators=(',', ':'))}\n"
         for name, entries in by_name.items()
@@ -122,20 +115,8 @@ def is_running(environ: Mapping[str, str]) -> bool:
     return environ.get("GITHUB_ACTIONS") == "true"
 
 
-def is_retry(environ: Mapping[str, str]) -> bool:
-    return environ.get("GITHUB_RUN_ATTEMPT", "1") not in ("", "1")
-
-
 def new_log() -> Log:
     return GitHubLog()
-
-
-def remember(key: str, value: str) -> None:
-    """Do nothing, since jobs that run side by side on GitHub have no store in common."""
-
-
-def recall(key: str) -> str | None:
-    return None
 
 
 def gather(tiers: Sequence[str], folders: Sequence[Path], place: str) -> Gathered:
@@ -144,15 +125,10 @@ def gather(tiers: Sequence[str], folders: Sequence[Path], place: str) -> Gathere
             "the job `plan` handed over no plan, so this build is not green; see that job's log. "
             "If it passed, GitHub has dropped its output because that contains the text of a secret"
         )
-    plan, places = decode(packed), folders or [Path(CI_RESULTS)]
+    plan = _with_order_of_stages(decode(packed))
     endings = set(os.environ.get("NOX_TIERS_JOB_RESULTS", "").split()) - {"success", "skipped"}
     doubts = [f"a job ended as {ending}, though no test failed; see its log" for ending in endings]
-    return Gathered(
-        _with_order_of_stages(plan),
-        read_results(places, plan.tiers),
-        doubts=sorted(doubts),
-        usage=read_records(places if plan.writes_history else ()),
-    )
+    return replace(gather_from(folders or [Path(CI_RESULTS)], plan), doubts=sorted(doubts))
 
 
 def _with_order_of_stages(plan: BuildPlan) -> BuildPlan:
@@ -166,8 +142,8 @@ def _with_order_of_stages(plan: BuildPlan) -> BuildPlan:
     return replace(plan, jobs=tuple(jobs))
 
 
-def publish(result: Result, plan: BuildPlan) -> None:
-    _append("GITHUB_STEP_SUMMARY", annotation(result, plan))
+def publish(html: str, style: str, plan: BuildPlan) -> None:
+    _append("GITHUB_STEP_SUMMARY", html)
 
 
 def publish_breakdown(html: str) -> None:
