@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import site
 import sys
 import time
 from fnmatch import fnmatchcase
@@ -64,6 +65,7 @@ def redacted(text):
 
 def upload(state, options):
     """Upload the named files, or else standard input. Only an empty file is an error."""
+    site.main()  # This program starts sooner without site-packages, which only YAML needs.
     import yaml
 
     texts = [Path(name).read_text() for name in options.words]
@@ -137,9 +139,9 @@ def get_meta_data(state, options):
 
 
 def get_step(state, options):
-    if not (file := state / "steps" / options.step).exists():
+    if not (folder := state / "steps" / options.step).exists():
         sys.exit("404 Not Found")
-    print(json.loads(file.read_text())[options.words[0]])
+    print((folder / options.words[0]).read_text())
 
 
 _COMMANDS = {

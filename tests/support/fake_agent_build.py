@@ -1,4 +1,8 @@
-"""A stand-in for Buildkite's server. It runs each job as a process, in a fresh checkout."""
+"""A stand-in for Buildkite's server. It runs each job in a fresh checkout.
+
+A job is a process of its own. But to save time, plain calls of `pipeline` and `report` run in the
+test's process, unless the build is given `real_tools=True`.
+"""
 
 import html
 import json
@@ -13,10 +17,18 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from support.fake_agent_tools import call_as_step
 from support.projects import PATIENCE, wait_until
 
 AGENT_STATE = ("uploads", "artifacts", "annotations", "meta-data", "steps", "retried", "outages")
 _FOR_THE_AGENT = ("BUILDKITE_JOB_ID", "BUILDKITE_AGENT_ACCESS_TOKEN")
+# A verdict asks twice about each step, so where that succeeds, the shell answers without Python.
+_QUICK_ANSWER = """\
+if [ "$1 $2 $4" = "step get --step" ] && [ ! -e "$FAKE_BUILD/outages/step get" ] &&
+   [ -n "$BUILDKITE_AGENT_ACCESS_TOKEN" ] && [ -n "$BUILDKITE_JOB_ID" ]; then
+    cat "$FAKE_BUILD/steps/$5/$3" 2>/dev/null && exit
+fi
+"""
 
 
 @dataclass
@@ -29,17 +41,17 @@ class Job:
 
 
 class Build:
-    def __init__(self, project, machines=None, checkout=None, **variables):
+    def __init__(self, project, machines=None, checkout=None, *, real_tools=False, **variables):
         """`machines` gives each attempt's devices, by queue; the last one stands for the rest."""
         self._project, self._machines = project, machines or {}
-        self._source = checkout or project.root
+        self._source, self._real_tools = checkout or project.root, real_tools
         self._variables = {f"BUILDKITE_{name}": value for name, value in variables.items()}
         self.state = project.scratch / f"build-{uuid.uuid4().hex[:8]}"
         self._variables["BUILDKITE_BUILD_ID"] = self.state.name
         for name in (*AGENT_STATE, "agent", "bin"):
             (self.state / name).mkdir(parents=True)
         agent = Path(__file__).with_name("fake_agent.py")
-        self._command("agent/buildkite-agent", sys.executable, agent)
+        self._command("agent/buildkite-agent", sys.executable, "-S", agent, first=_QUICK_ANSWER)
         self._command("bin/nox", sys.executable, "-m", "nox")
         self.steps, self.jobs, self.passed = [], [], {}
         self._never_ran = []  # These steps had a dependency that failed.
@@ -47,8 +59,9 @@ class Build:
         self.losses = {}  # This says how often a job's agent is lost, by key and shard.
         self.cancels = {}  # A job is cancelled once its function here accepts its log so far.
 
-    def _command(self, name, *words):
-        (self.state / name).write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
+    def _command(self, name, *words, first=""):
+        script = f'#!/bin/sh\n{first}exec {shlex.join(map(str, words))} "$@"\n'
+        (self.state / name).write_text(script)
         (self.state / name).chmod(0o755)
 
     def start(self, command, **more):
@@ -121,8 +134,10 @@ class Build:
         self.steps[at:at] = steps
 
     def _set_state(self, step, state, outcome="neutral"):
-        text = json.dumps({"state": state, "outcome": outcome})
-        (self.state / "steps" / step["key"]).write_text(text)
+        folder = self.state / "steps" / step["key"]
+        folder.mkdir(exist_ok=True)
+        (folder / "state").write_text(state)
+        (folder / "outcome").write_text(outcome)
 
     def _finish(self, step):
         shards = range(step.get("parallelism", 1))
@@ -193,18 +208,8 @@ class Build:
         checkout = self.state / f"checkout-{len(self.jobs)}"
         shutil.copytree(self._source, checkout)
         self._set_state(step, "running")
-        command, env = self._launch(step, self._variables_of(step, shard, attempt), checkout)
-        log = checkout.with_suffix(".log")
-        with log.open("wb") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            job = subprocess.Popen(
-                command, cwd=checkout, env=env, start_new_session=True, **streams
-            )
-        if key in self.cancels:
-            wait_until(lambda: self.cancels[key](log.read_text()) or job.poll() is not None)
-            os.killpg(job.pid, signal.SIGTERM)
-        status = job.wait(PATIENCE)
-        self.jobs.append(Job(key, shard, attempt, status, log.read_text()))
+        status, log = self._execute(step, self._variables_of(step, shard, attempt), checkout)
+        self.jobs.append(Job(key, shard, attempt, status, log))
         for pattern in step.get("artifact_paths", ()):
             for file in filter(Path.is_file, checkout.glob(pattern)):
                 (artifacts / file.relative_to(checkout)).parent.mkdir(parents=True, exist_ok=True)
@@ -215,6 +220,23 @@ class Build:
             self._uploaded.setdefault(key, []).extend(new["key"] for new in uploaded)
             file.unlink()
         return status
+
+    def _execute(self, step, variables, checkout):
+        """Run a job, and return its exit status and its log."""
+        command, env = self._launch(step, variables, checkout)
+        may_be_called = not (self._real_tools or "plugins" in step)
+        if may_be_called and (done := call_as_step(command[-1], checkout, env)):
+            return done.returncode, done.output
+        log = checkout.with_suffix(".log")
+        with log.open("wb") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            job = subprocess.Popen(
+                command, cwd=checkout, env=env, start_new_session=True, **streams
+            )
+        if wants_cancel := self.cancels.get(step["key"]):
+            wait_until(lambda: wants_cancel(log.read_text()) or job.poll() is not None)
+            os.killpg(job.pid, signal.SIGTERM)
+        return job.wait(PATIENCE), log.read_text()
 
     def _variables_of(self, step, shard, attempt):
         job = {"CI": "true", "BUILDKITE": "true"} | self._variables | step.get("env", {})

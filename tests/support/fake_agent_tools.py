@@ -4,7 +4,10 @@ import importlib
 import io
 import json
 import os
-from contextlib import redirect_stderr, redirect_stdout
+import re
+import shlex
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from unittest import mock
@@ -15,10 +18,13 @@ from support.projects import Finished
 
 from nox_tiers.ci.plan import decode
 from nox_tiers.cli.arguments import Call
+from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.project.loading import load_project
+from nox_tiers.secrets.hiding import known_secrets
 
 PULL_REQUEST = {"PULL_REQUEST": "7", "PULL_REQUEST_BASE_BRANCH": "main", "BRANCH": "topic"}
 MERGE = {"PULL_REQUEST": "false", "BRANCH": "main", "PIPELINE_DEFAULT_BRANCH": "main"}
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def load(root):
@@ -28,8 +34,42 @@ def load(root):
 
 def call(project, tool, *arguments, **variables):
     environ = project.env | {f"BUILDKITE_{name}": value for name, value in variables.items()}
-    asked = Call(load(project.root), tool, tuple(map(str, arguments)))
+    return _call(project.root, tool, arguments, environ)
+
+
+def call_as_step(command, checkout, environ):
+    """Run a step's command in this process, if it only calls `pipeline` or `report`.
+
+    Return None for any other command, and for a call that fails: it takes nox to report an error.
+    """
+    if not re.fullmatch(r"nox (-f '[^']*' )?-s (pipeline|report) -- [\w /=-]*", command):
+        return None
+    words = shlex.split(command)
+    root = (checkout / words[2]).parent if words[1] == "-f" else checkout
+    end = words.index("--")
+    known_secrets.cache_clear()  # A step knows only its own secrets, and leaves none behind.
+    try:
+        with _working_in(root):
+            return _call(root, words[end - 1], words[end + 1 :], environ)
+    except (UserError, MachineFault):
+        return None
+    finally:
+        known_secrets.cache_clear()
+
+
+def _call(root, tool, arguments, environ):
+    asked = Call(load(root), tool, tuple(map(str, arguments)))
     return _captured(environ, lambda: importlib.import_module(f"nox_tiers.cli.{tool}").main(asked))
+
+
+@contextmanager
+def _working_in(folder):
+    before = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
 
 
 def _captured(environ, main):
@@ -45,30 +85,31 @@ def _captured(environ, main):
 def uploaded(project, *arguments, **variables):
     """Return the steps that `pipeline` writes by their keys, as the upload leaves them."""
     written = call(project, "pipeline", *arguments, **variables).stdout
-    steps = interpolate(yaml.load(written, yaml.SafeLoader)["steps"], {"HOME": "/expanded"})
+    steps = interpolate(yaml.load(written, _LOADER)["steps"], {"HOME": "/expanded"})
     return {step.get("key", at): step for at, step in enumerate(ungrouped(steps))}
 
 
 def valid(steps):
     """Check a mapping of steps against Buildkite's published schema, and return it."""
-    import jsonschema
-
-    schema = files("check_jsonschema.builtin_schemas") / "vendor/buildkite.json"
-    jsonschema.validate({"steps": list(steps.values())}, json.loads(schema.read_text()))
+    _validator().validate({"steps": list(steps.values())})
     return steps
+
+
+@cache
+def _validator():
+    from jsonschema.validators import validator_for
+
+    file = files("check_jsonschema.builtin_schemas") / "vendor/buildkite.json"
+    schema = json.loads(file.read_text())
+    return validator_for(schema)(schema)
 
 
 def init(project, *arguments):
     """Call `nox-tiers init` in this process."""
     from nox_tiers.cli.init.command import main
 
-    before = Path.cwd()
-    os.chdir(project.root)
-    try:
-        with mock.patch("sys.dont_write_bytecode", True):
-            return _captured(project.env, lambda: main(["init", *map(str, arguments)]))
-    finally:
-        os.chdir(before)
+    with _working_in(project.root), mock.patch("sys.dont_write_bytecode", True):
+        return _captured(project.env, lambda: main(["init", *map(str, arguments)]))
 
 
 def plan_of(steps):

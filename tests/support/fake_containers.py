@@ -30,6 +30,8 @@ class ContainerBuild(Build):
         self._command("agent/docker", sys.executable, Path(__file__).with_name("fake_docker.py"))
 
     def _launch(self, step, job, checkout):
+        if "plugins" not in step:
+            return super()._launch(step, job, checkout)
         [(source, config)] = step["plugins"][0].items()
         plugin, scratch = source.partition("#")[0], self._project.scratch
         env = self._on_the_host(job) | job | {"FAKE_AGENT_STATE": " ".join(AGENT_STATE)}

@@ -124,7 +124,7 @@ def test_any_name_and_value_reaches_its_job_from_a_noxfile_in_a_subfolder(projec
     checkout.mkdir()
     project.root = project.root.rename(checkout / "my $app")
     subprocess.run(["git", "init", "-q"], cwd=checkout, check=True)
-    build = Build(project, checkout=checkout, **MERGE)
+    build = Build(project, checkout=checkout, real_tools=True, **MERGE)
     build.start("nox -f 'my $app/noxfile.py' -s pipeline | buildkite-agent pipeline upload")
     assert [job.status for job in build.jobs] == [0, 0, 0], build.logs
     [row] = build.result(build.jobs[-1].key)["tests"]
@@ -177,15 +177,28 @@ def test_a_verdict_after_one_held_step_still_sees_the_copies_of_all(project):
 def test_steps_that_a_raw_step_uploaded_are_not_said_to_have_passed(project):
     project.declare(f"""{GROUPS}
         l3 = Tier("l3", on="merge")
-        more = Step({{"key": "more", "command": "buildkite-agent pipeline upload more.yml"}})
+        more = Step({{"key": "more", "command": "sh more.sh"}})
         held = Suite("a", parts=[Command("true")], hardware=[Target("cpu", optional=True)])
     """)
     project.write("more.yml", "steps: [{key: uploaded, command: exit 1}]")
-    build = Build(project, **MERGE).start(UPLOAD.format(""))
+    project.write("more.sh", "buildkite-agent pipeline upload more.yml")
+    build = Build(project, real_tools=True, **MERGE).start(UPLOAD.format(""))
     assert (build.is_green, build.statuses("uploaded")) == (False, [1]), build.logs
     style, body = build.annotation
     assert (style, "passed" in body.lower()) == ("warning", False)
     assert "cannot judge the steps that more uploaded" in build.first_line
+
+
+def test_an_outage_does_not_pass_a_failed_step_off_as_skipped(project):
+    project.declare(f"""{GROUPS}
+        l3 = Tier("l3", on="merge")
+        deploy = Step({{"command": "false", "branches": "main"}})
+        held = Suite("a", parts=[Command("true")], hardware=[Target("cpu", optional=True)])
+    """)
+    build = Build(project, **MERGE).start(UPLOAD.format(""))
+    assert build.statuses("l3_verdict") == [1]
+    build.outage("step get")
+    assert build.retry("l3_verdict").statuses("l3_verdict") == [1, 75]
 
 
 def test_a_script_is_shown_as_it_prints_and_its_text_stays_text(project):

@@ -47,7 +47,7 @@ def test_shards_that_select_nothing_are_not_green(project):
     assert "nothing was selected" in report(project, *(run.out for run in runs))["reason"]
 
 
-def test_shuffled_shards_are_disjoint_and_complete_with_new_tests(project):
+def test_shuffled_shards_are_disjoint_and_complete_if_they_collected_the_same_tests(project):
     project.write(
         "conftest.py",
         """
@@ -60,9 +60,9 @@ def test_shuffled_shards_are_disjoint_and_complete_with_new_tests(project):
     project.write(
         "tests/test_a.py",
         """
-        import pytest
+        import os, pytest
 
-        @pytest.mark.parametrize("word", list(set("abcdefgh")))
+        @pytest.mark.parametrize("word", list(set(os.environ.get("WORDS", "abcdefgh"))))
         def test_it(word): pass
         """,
     )
@@ -74,16 +74,7 @@ def test_shuffled_shards_are_disjoint_and_complete_with_new_tests(project):
     result = report(project, *(run.out for run in runs))
     assert (result["status"], len(result["tests"])) == ("passed", 9)
 
-
-def test_shards_that_collected_different_tests_are_not_green(project):
-    project.write(
-        "tests/test_a.py",
-        """
-        import os, pytest
-
-        @pytest.mark.parametrize("host", [os.environ["SHARD"]])
-        def test_it(host): pass
-        """,
-    )
-    runs = shards(project, 2)
-    assert "different tests" in report(project, *(run.out for run in runs))["reason"]
+    # A shard that has collected other tests cannot take the place of one of them.
+    arguments = ("--shard-id", 1, "--num-shards", 2)
+    other = project.run("l2", *arguments, env={"SHARD": "1", "WORDS": "abcdefgx"})
+    assert "different tests" in report(project, runs[0].out, other.out)["reason"]

@@ -34,8 +34,10 @@ def build_of(project, checkout=None, **variables):
     return ContainerBuild(project, {"gpu": ["1xH100:80GiB"]}, checkout, **variables or MERGE)
 
 
-def start(build, nox="nox"):
+def start(build, nox="nox", *, in_container=False):
     upload = f"{nox} -s pipeline -- --upload"
+    if not in_container:
+        return build.start(upload)
     return build.start(upload, agents={"queue": "gpu"}, plugins=[{"docker#v5.13.0": UPLOADER}])
 
 
@@ -63,7 +65,8 @@ def test_a_project_in_its_image_from_the_label_to_the_verdict(project, plugin):
     project.git("commit", "-qam", "A change")
     (bake(project) / "engine/compiled.py").touch()  # which the checkout lacks
 
-    build = start(build_of(project, checkout, **PULL_REQUEST), "nox -f 'my app/noxfile.py'")
+    build = build_of(project, checkout, **PULL_REQUEST)
+    start(build, "nox -f 'my app/noxfile.py'", in_container=plugin == "docker")
     build.unblock("l2_label")
     keys = ["upload", "l2_label_upload", "l2_engine_gpu", "l2_engine_gpu", "l2_verdict"]
     assert [(job.key, job.status) for job in build.jobs] == [(key, 0) for key in keys], build.logs
@@ -77,7 +80,8 @@ def test_a_project_in_its_image_from_the_label_to_the_verdict(project, plugin):
 @pytest.mark.parametrize("plugin", ["docker", "compose"])
 def test_a_cancel_leaves_a_report_and_no_secret(project, plugin):
     command = "echo $MY_TOKEN; echo waiting; sleep 600"
-    text = f'l3, s = Tier("l3", on="merge"), Suite("s", parts=[Command({command!r}, name="x")])'
+    text = f"""l3, cpu = Tier("l3", on="merge"), Hardware("cpu", queue="cpu")
+        s = Suite("s", parts=[Command({command!r}, name="x")], hardware=["gpu"])"""
     declare(project, plugin, text)
     project.env["MY_TOKEN"] = "not-a-real-token"
     bake(project)
@@ -129,7 +133,7 @@ def test_containers_of_an_image_on_one_host_share_its_card_and_its_models(projec
     bake(project)
     builds, notes = [build_of(project), build_of(project)], project.scratch / "host/notes"
     with ThreadPoolExecutor() as pool:
-        playing = [pool.submit(start, build) for build in builds]
+        playing = [pool.submit(start, build, in_container=True) for build in builds]
         logs = [build.state / "checkout-1.log" for build in builds]
         try:
             wait_until(
@@ -147,8 +151,9 @@ def test_the_second_job_on_a_host_installs_nothing(project):
     uv = pytest.importorskip("uv").find_uv_bin()
     reach = [name for name in project.env if re.match(r"(?i)UV_|SSL_|\w+_proxy$", name)]
     text = """l3, default = Tier("l3", on="merge"), Environment("default", lock="uv.lock")
-        first = Suite("first", paths=["a"])
-        second = Suite("second", paths=["b"], after=["first"])"""
+        cpu = Hardware("cpu", queue="cpu")
+        first = Suite("first", paths=["a"], hardware=["gpu"])
+        second = Suite("second", paths=["b"], hardware=["gpu"], after=["first"])"""
     declare(project, {"docker#v5.13.0": {"environment": reach}}, text, image="tests")
     project.write("pyproject.toml", '[project]\nname = "app"\nversion = "1"')
     for name in "ab":

@@ -96,14 +96,12 @@ def test_a_week_of_builds(project, service):
         l3 = Tier("l3", on="merge", includes=["l2"], record_usage=True)
         nightly = Tier("nightly", on="schedule")
         cpu = Hardware("cpu", queue="cpu", runs_on="ubuntu-latest", step={{"image": "engine:1"}})
-        suites = [Suite(n, paths=[f"tests/test_{{n}}.py"], sources=[f"{{n}}.py"]) for n in "ab"]
+        a = Suite("a", paths=["tests/test_a.py"], sources=["a.py"])
+        b = Suite("b", parts=[Command("true", name="x")], sources=["b/"])
         history = History({str(project.scratch / "store")!r})
     """)
-    for name in "ab":
-        project.write(f"{name}.py", "def works(): return True")
-        project.write(
-            f"tests/test_{name}.py", f"import {name}\ndef test_it(): assert {name}.works()"
-        )
+    project.write("a.py", "def works(): return True")
+    project.write("tests/test_a.py", "import a\ndef test_it(): assert a.works()")
     project.write(".gitignore", "__pycache__")
     project.git("init", "-qb", "main")
     ci, both = service(project), Verdict(True, "Passed: 2 tests in 2 steps.")
