@@ -55,6 +55,8 @@ def random_project(dice):
             demand, group = dice.choice(demands), file if sometimes(0.15) else None
             models = (ModelRequest("tiny"),) if sometimes(0.1) else ()
             files[file] = FileTimings(tests={f"t{n}": 2.0 for n in range(dice.randint(1, 6))})
+            if earlier := demand if sometimes(0.7) else dice.choice(demands):
+                files[file].devices, files[file].memory = earlier.devices, earlier.memory or 0
             for test in (f"{file}::{each}" for each in files[file].tests):
                 tests[name].append(Test(test, file, demand, models, group, reruns=Reruns(reruns)))
                 deeds[test] = dice.choice(MISHAPS) if sometimes(mishaps) else "passes"

@@ -46,6 +46,9 @@ class Process:
         tests = self.world.tests[order.run.paths[0]]
         files = list(dict.fromkeys(test.file for test in tests if test.file not in order.crashed))
         wanted = [file for file in files if order.only_files is None or file in order.only_files]
+        if order.waits_for_workers:
+            yield m.Configured({}, uncaptured=False)
+            assert isinstance((yield from self.receive()), m.Proceed)
         for file in wanted:
             yield m.Collecting(file, 0)
         yield m.Collecting(None, 0)
@@ -69,8 +72,14 @@ class Process:
 
     def worker(self):
         work = yield from self.receive()
-        yield m.Collecting(self.world.tests[work.run.paths[0]][0].file, 0)
+        file = self.world.tests[work.run.paths[0]][0].file
+        yield m.Collecting(file, 0)
         yield m.Collecting(None, 0)
+        if work.is_early:
+            self.world.happened["early workers"] += 1
+            yield m.Found({file: self.world.dice.choice([1, 1, 1, 100])}, frozenset())
+            work = yield from self.receive()
+            assert not work.is_early
         return (yield from self.run_tasks(work))
 
     def run_tasks(self, work):

@@ -40,7 +40,16 @@ from nox_tiers.plugin.traits import TraitReader
 from nox_tiers.project.fingerprint import imported_files, modules_beside
 from nox_tiers.project.paths import covers, file_of
 from nox_tiers.results.outcomes import Outcome
-from nox_tiers.run.messages import Attach, Collect, Collected, Finish, Halted, Seen, Work
+from nox_tiers.run.messages import (
+    Attach,
+    Collect,
+    Collected,
+    Configured,
+    Finish,
+    Halted,
+    Seen,
+    Work,
+)
 
 _OF_THE_JOB = ("NOX_TIERS_TIER", "NOX_TIERS_HARDWARE")
 
@@ -105,6 +114,9 @@ class Controller(PytestProcess):
         self._env = environ.snapshot()
         self._warnings: set[object] = set()
         self._loop, self._role = TaskLoop(self), role_change.RoleWatch()
+        # nox's messages and the workers' events both come here, once there is a worker.
+        self._inbox: queue.SimpleQueue[Packet | xdist_adapter.NodeEvent] = queue.SimpleQueue()
+        self._nodes: xdist_adapter.Nodes | None = None
 
     def install(self) -> None:
         super().install()
@@ -147,7 +159,22 @@ class Controller(PytestProcess):
         # Plugins conclude from this option that workers run the tests, and so they upload and
         # delete nothing here. If it were set any earlier, xdist would start workers of its own.
         session.config.option.numprocesses = max(1, self._order.workers)
-        return (yield)
+        result = yield
+        if (
+            self._hosts and self._order.waits_for_workers
+        ):  # xdist also starts workers at this point.
+            self._take_early_workers(session.config)
+        return result
+
+    def _take_early_workers(self, config: pytest.Config) -> None:
+        self.send(Configured(environ.set_since(self._env), pytest_adapter.shows_output(config)))
+        while (packet := self.link.receive()) and isinstance(packet.message, Attach):
+            self._nodes_of(config).attach(packet.message.worker, packet.files)
+
+    def _nodes_of(self, config: pytest.Config) -> xdist_adapter.Nodes:
+        if self._nodes is None:
+            self._nodes = xdist_adapter.Nodes(config, self._order.workers, self._inbox.put)
+        return self._nodes
 
     def pytest_itemcollected(self) -> None:
         if len(self.collection.items) > MOST_TESTS:
@@ -168,13 +195,14 @@ class Controller(PytestProcess):
         manifest = self._manifest(session, items, tests)
         seen = self._seen(session.config)
         self.leaks.end_those_of_imports()
-        self.send(Collected(manifest, self._hosts, seen))
+        has_new_hooks = self._nodes is not None and self._nodes.has_new_hooks()
+        self.send(Collected(manifest, self._hosts, seen, has_new_hooks))
         if not self._hosts:
             return True
-        order = self.link.receive()
-        if order is None:  # nox is gone.
+        order = None if self._nodes is not None else self.link.receive()
+        if self.link.closed:  # nox is gone.
             return True
-        if isinstance(order.message, Work):
+        if order and isinstance(order.message, Work):
             finish = self._become_worker(session, order.message, items)
         else:
             # This keeps plugins from taking one isolated file's tests for all that there are.
@@ -294,10 +322,11 @@ class Controller(PytestProcess):
                     path, "error", f"{file} has no such test; correct the suite's paths"
                 )
 
-    def _host_workers(self, session: pytest.Session, first: Packet) -> Finish:
+    def _host_workers(self, session: pytest.Session, first: Packet | None) -> Finish:
         """Pass the workers' reports to the plugins until nox says to finish and all have left."""
-        inbox: queue.SimpleQueue[Packet | xdist_adapter.NodeEvent] = queue.SimpleQueue()
-        inbox.put(first)
+        inbox = self._inbox
+        if first:
+            inbox.put(first)
         for plugin in self._loop.plugins:
             session.config.pluginmanager.unregister(plugin)
 
@@ -306,7 +335,7 @@ class Controller(PytestProcess):
                 inbox.put(packet)
 
         threading.Thread(target=listen, daemon=True).start()
-        nodes = xdist_adapter.Nodes(session.config, self._order.workers, inbox.put)
+        nodes = self._nodes_of(session.config)
         finish, halted = None, False
         while finish is None or nodes:
             event = inbox.get()

@@ -23,7 +23,6 @@ def probe(items: Mapping[str, pytest.Item], filters: Sequence[Filter]) -> dict[s
     # "name(key=value)"` and -k must be evaluated for each test.
     by_names = [rule for rule in compiled if rule.option == "-m" and "=" not in rule.expression]
     by_item = [rule for rule in compiled if rule not in by_names]
-    by_item = [rule for rule in compiled if rule.option != "-m" or "=" in rule.expression]
 
     def failing(rules: Sequence[Filter], item: pytest.Item) -> frozenset[Filter]:
         if not rules:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import pytest
 
 from nox_tiers.host.processes.link import Link
-from nox_tiers.plugin import handover, pytest_adapter, xdist_adapter
+from nox_tiers.plugin import environ, handover, pytest_adapter, xdist_adapter
 from nox_tiers.plugin.arguments import folder_of_part
 from nox_tiers.plugin.collection import nothing_in
 from nox_tiers.plugin.comparison import differences
@@ -39,7 +40,7 @@ class Worker(PytestProcess):
 
     def __init__(self, link: Link, work: messages.Work) -> None:
         super().__init__(link, work.run, work.only_files, work.crashed)
-        self._work = work
+        self._work, self._env = work, environ.snapshot()
         self.record_usage("worker")
         self._loop = TaskLoop(self)
 
@@ -92,6 +93,8 @@ class Worker(PytestProcess):
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None]:
         result = yield
+        if self._work.is_early:
+            self._wait_for_the_rest(config)
         work = self._work
         if work.deselected or work.alone:
             selected = self.collection.by_identity(items)
@@ -100,6 +103,18 @@ class Worker(PytestProcess):
                 unwanted.update(differences(work, selected, self.collection))
             deselect_others(config, items, set(map(selected.get, unwanted)))
         return result
+
+    def _wait_for_the_rest(self, config: pytest.Config) -> None:
+        """Say what this early worker has found, and get the orders that depend on the manifest."""
+        tests_by_file = Counter(map(self.ids.file_of, self.collection.items))
+        self.send(messages.Found(tests_by_file, frozenset(environ.set_since(self._env))))
+        if not (packet := self.link.receive()):
+            pytest.exit("the run has ended")
+        assert isinstance(packet.message, messages.Work)
+        self._work = packet.message
+        for name, report in list(self.collection.problems.items()):
+            if name in self._work.known_problems:  # It was hidden, since that was not yet known.
+                config.hook.pytest_collectreport(report=report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:

@@ -96,6 +96,15 @@ class Nodes:
             terminal.showfspath = False
         config.pluginmanager.register(_Unbatching())
         config.hook.pytest_xdist_setupnodes(config=config, specs=self._manager.specs)
+        self._hooks_at_start = self._count_set_up_hooks()
+
+    def _count_set_up_hooks(self) -> int:
+        hooks = self._config.hook.pytest_xdist_setupnodes, self._config.hook.pytest_configure_node
+        return sum(len(hook.get_hookimpls()) for hook in hooks)
+
+    def has_new_hooks(self) -> bool:
+        """Return whether a conftest has come too late to set up the workers that there are."""
+        return self._count_set_up_hooks() > self._hooks_at_start
 
     def __len__(self) -> int:
         return len(self._began_a_test)

@@ -17,6 +17,7 @@ from nox_tiers.plan.manifest import KnownOutcome, Manifest
 from nox_tiers.plan.resolving import command_manifest, has_own_coverage
 from nox_tiers.project.paths import slug
 from nox_tiers.project.specs import STATE_FOLDER
+from nox_tiers.results.conditions import Installed
 from nox_tiers.run import variables
 from nox_tiers.run.commands import Launch, Layout
 from nox_tiers.run.controller import ControllerProcess
@@ -67,6 +68,7 @@ class PartCollection:
         self._preload, self._scripts_run = self.job.environment.preload, 0
         self._processes: list[ControllerProcess] = []
         self._has_started = self._is_stopped = self.is_done = False
+        self.installed = Installed()  # This is set before the first controller starts.
         self.manifest: Manifest | None = None
         self.error: UserError | MachineFault | None = None
         self.unavailable = placement.unavailable  # If this is set, an `error` fails nothing.
@@ -77,6 +79,20 @@ class PartCollection:
         if not self._has_started:
             self._has_started = True
             self._shared.tasks.start(self._collect())
+
+    @property
+    def waiting_controller(self) -> ControllerProcess | None:
+        """The first controller, once it has said that early workers may start."""
+        return next((process for process in self._processes[:1] if process.configured), None)
+
+    def start_over(self) -> Steps[None]:
+        """End the controller, forget its manifest, and collect again."""
+        controller = self.give_up_controller()
+        assert controller
+        self.manifest, self.is_done = None, False
+        controller.end(End("interrupt"))
+        yield lambda: controller.exited
+        yield from self._collect()
 
     def stop(self, order: End, timed_out: str | None = None) -> None:
         self._is_stopped = True
@@ -165,11 +181,11 @@ class PartCollection:
                 job.environment, unless=lambda: self._is_stopped
             )
         if not self.error and not self._is_stopped:
-            installed = yield from self._supplies.list_installed(
+            self.installed = yield from self._supplies.list_installed(
                 job.environment, self.env.values, self.part.cwd
             )
             if manifest := (yield from self._find_tests()):
-                self.manifest = replace(manifest, installed=installed)
+                self.manifest = replace(manifest, installed=self.installed)
         self.is_done = True
 
     def _find_tests(self) -> Steps[Manifest | None]:
@@ -232,6 +248,7 @@ class PartCollection:
         if self._is_stopped:
             raise _Stopped
         shared, job = self._shared, self.job
+        order = replace(order, waits_for_workers=self._may_start_workers_early(order))
         visible = fit.most_for_one_test(job.hardware, self.placement.pool)
         # If this host stands in for several nodes, then each of them collects with these devices.
         of_nodes = visible[: self.part.ranks] * self.placement.nodes_here(self.part.nodes)
@@ -246,6 +263,19 @@ class PartCollection:
         self._processes.append(process)
         shared.processes.start_in_turn(process)
         return process
+
+    def _may_start_workers_early(self, order: Collect) -> bool:
+        """Return whether this controller is to wait for workers that the timings call for.
+
+        With several parts, the controllers keep the cores busy, and a guess could take devices that
+        the tests of another part are ready to use.
+        """
+        plan = self._shared.plan
+        is_first = not self._processes
+        has_workers = bool(order.workers) and order.only_files is None
+        is_ordinary = not (plan.has_several_pytests or plan.replay or plan.carried)
+        is_timed = plan.estimates(self.job.hardware.name).imports(self.job.suite.name) > 0
+        return is_first and has_workers and is_ordinary and is_timed
 
     def _answer_of(self, process: ControllerProcess) -> Steps[Manifest | KnownOutcome]:
         """Return a controller's manifest, or the outcome of the file whose import ended it.

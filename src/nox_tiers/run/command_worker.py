@@ -64,8 +64,8 @@ class CommandWorker(WorkerProcess):
         env = self.dispatch.collection.env
         spawn = shell(part.command.run, variables.of_script(env) | self._variables(), cwd)
         spawn = spawn._replace(unset=tuple(env.unset))
-        log, label = f"{self.name}.log", job.label(part)
-        launch = Launch(self.name, log, spawn, job.environment, env.values, script=label)
+        label = job.label(part)
+        launch = Launch(self.name, self._log, spawn, job.environment, env.values, script=label)
         self._out.put(launch._replace(layout=self.dispatch.collection.layout_on(self._devices)))
         self._show_activity("run", label)
         self.allow(part.command.timeout or job.tier.test_timeout)

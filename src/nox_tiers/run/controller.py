@@ -17,9 +17,10 @@ from nox_tiers.run.messages import (
     Collect,
     Collected,
     Collecting,
+    Configured,
     Halted,
+    Proceed,
     Refused,
-    Seen,
     StalePreload,
     Summary,
 )
@@ -41,8 +42,9 @@ class ControllerProcess(Process):
         self.order, self.log, self.preload = order, launch.log, launch.preload
         self._command, self._import_limit = launch, limit
         self.has_spoken = False
+        self.configured: Configured | None = None
         self.collected: Collected | None = None
-        self._seen: Seen | None = None
+        self._has_workers = False
         self.stale: StalePreload | None = None
         self.halted = ""  # A plugin stopped the session for this reason.
         self.refusal = ""  # The process could not start for this reason.
@@ -60,9 +62,12 @@ class ControllerProcess(Process):
         match message:
             case Collecting(path) if path and not self.collected:
                 self._out.put(Importing(self.name, path))
+            case Configured():
+                self.configured = message
+                self.allow(None)
             case Collected() if not self.stale:
                 self._out.put(Importing(self.name, None))
-                self.collected, self._seen, self.is_importing = message, message.seen, False
+                self.collected, self.is_importing = message, False
                 self.allow(None if message.hosts else 3 * EXIT_SECONDS)
             case StalePreload() if not self.stale:
                 self.stale = message
@@ -78,20 +83,28 @@ class ControllerProcess(Process):
         super().gone(event)
         self._out.put(Importing(self.name, None))
 
+    def proceed(self) -> None:
+        """Let the controller collect, after it has waited for its early workers."""
+        if not self.is_ending:
+            self.send(Proceed())
+            self.allow(self._import_limit)
+
     def can_become_worker(self, variables: Mapping[str, str], *, is_whole_session: bool) -> bool:
         """Return whether it could run the tests with these variables, and no code could tell.
 
         `is_whole_session` says that its hooks would hear of all that the part's tests do.
         """
-        seen = self._seen
-        if not seen or self.is_ending or (seen.session_hooks and not is_whole_session):
+        seen = self.collected.seen if self.collected else None
+        if not seen or self._has_workers or self.is_ending:
+            return False
+        if seen.session_hooks and not is_whole_session:
             return False
         given = self._command.spawn.env
         return all(given.get(name) == variables[name] for name in seen.variables & variables.keys())
 
     def stay_controller(self) -> None:
         """Rule out that it becomes a worker later, since it is about to get one."""
-        self._seen = None
+        self._has_workers = True
 
     def fatal_import(self) -> KnownOutcome:
         """Return the outcome of the file whose import ended the process. Raise if there is none."""

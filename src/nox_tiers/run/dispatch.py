@@ -12,7 +12,7 @@ from nox_tiers.plan.learned_demands import Setting, setting_here
 from nox_tiers.plan.manifest import Manifest
 from nox_tiers.plan.routing import Claim, RoutedTest
 from nox_tiers.plan.scheduling import batches
-from nox_tiers.plan.scheduling.one_worker import one_worker_will_do
+from nox_tiers.plan.scheduling.one_worker import has_room_for_two, one_worker_will_do
 from nox_tiers.plan.scheduling.state import Batch, Chunk, WorkerKind
 from nox_tiers.results.outcomes import FAILING, Outcome
 from nox_tiers.run import variables
@@ -33,8 +33,7 @@ _MOST_LOST_CHUNKS = 3  # A part stops once no worker could start for this many c
 class Dispatch:
     """The side of a part that the scheduler and its workers see. It knows when the part stops."""
 
-    # `begin` sets these, once the part's tests are known and before any worker exists.
-    manifest: Manifest
+    # `begin` sets these, once the part's tests are known. Only early workers exist before that.
     retries: Retries
     failed_starts: FailedStarts
     _briefing: Briefing
@@ -51,6 +50,9 @@ class Dispatch:
         self.collection, self.models = collection, models
         self.placement, self.job, self.part = collection.placement, collection.job, collection.part
         self.scoreboard = Scoreboard(shared, self.job, self.part)
+        self.manifest = Manifest()
+        self.has_begun = self.has_queued = False
+        self._early_deaths: list[FailedStart] = []
         # Once the part is stopped, the tests that are left get this outcome and message.
         self.stopped: tuple[Outcome, str] | None = None
         self._one_claim: Claim | None = None  # This is set if one process runs all the tests.
@@ -63,9 +65,21 @@ class Dispatch:
     def _is_serial(self) -> bool:
         return self._shared.plan.request.serial or self.manifest.one_process or self._for_controller
 
+    def placeholders_for(self, guessed: Sequence[RoutedTest]) -> list[Batch]:
+        """Return batches with no tests, which stand for those that are worth an early worker.
+
+        A worker that would be the only one is not started early. Its imports would then run beside
+        the controller's, in a suite that has no reason to expect that.
+        """
+        machine, made = self._shared.plan.machine, self._batches_of(guessed)
+        if one_worker_will_do(made, machine):
+            return []
+        made = [batch for batch in made if has_room_for_two(batch.kind, machine)]
+        return [replace(batch, tests=(), cuts=()) for batch in made]
+
     def begin(self, manifest: Manifest, tests: Sequence[RoutedTest]) -> None:
         """Queue the part's tests. Those that need models are queued when their models are ready."""
-        self.manifest = manifest
+        self.manifest, self.has_begun = manifest, True
         groups: Iterable[Sequence[RoutedTest]] = batches.gather(tests).values()
         if self._shared.plan.replay:
             groups = batches.by_claim(tests).values()
@@ -81,6 +95,8 @@ class Dispatch:
             out, scoreboard, placement, tests, in_one_process=self._one_claim is not None
         )
         self.failed_starts = FailedStarts(out, scoreboard, self.retries, placement, tests)
+        for death in self._early_deaths:
+            self.failed_starts.early_worker_died(death)
 
         by_models: dict[frozenset[str], list[RoutedTest]] = {}
         for group in groups:
@@ -150,7 +166,7 @@ class Dispatch:
         alone = bool(self.job.suite.exclusive)
         return {
             **variables.of_threads(machine, devices, claim, given, alone=alone),
-            **variables.of_port(port, given, self.manifest.installed.torch),
+            **variables.of_port(port, given, self.collection.installed.torch),
             **variables.of_job(self.job),
             **variables.of_claim(claim, devices),
             **variables.seeing(machine, devices),
@@ -177,12 +193,13 @@ class Dispatch:
 
     def requeue(self, chunk: Sequence[RoutedTest]) -> None:
         """Put whatever a worker did not finish of its chunk back at the front of the queue."""
-        self._queue(self.retries.take_back(chunk), first=True)
+        if chunk:
+            self._queue(self.retries.take_back(chunk), first=True)
 
     def _queue(self, tests: Sequence[RoutedTest], *, first: bool = False) -> None:
         if not tests or self.stopped:
             return
-        made = self._batches_of(tests)
+        made, self.has_queued = self._batches_of(tests), True
         self._queue_batches(made[::-1] if first else made, first)
 
     def _batches_of(self, tests: Sequence[RoutedTest]) -> list[Batch]:
@@ -235,7 +252,7 @@ class Dispatch:
             # Ranks collected with the same number of devices as they run with.
             fewer_devices=not self.part.ranks and seen < seen_at_collection(self.placement),
             auto=self.claim_of(kind).auto,
-            seed=self._seed_for(batch.tests[chunk.start].test.id),
+            seed=self._seed_for(batch.tests[chunk.start].test.id) if batch.tests else "",
         )
         suspects = self.retries.with_other_parameters
         return self._briefing.fill_in(work, self.scoreboard.open, suspects)
@@ -275,10 +292,17 @@ class Dispatch:
 
     def start_failed(self, death: FailedStart) -> None:
         """Take the news that a worker died before any test, and stop if none can start."""
-        if self.failed_starts.worker_died(death):
+        if not self.has_begun:
+            self._early_deaths.append(death)
+        elif not death.chunk:
+            self.failed_starts.early_worker_died(death)
+        elif self.failed_starts.worker_died(death):
             self._lost_chunks += 1
         if self._lost_chunks >= _MOST_LOST_CHUNKS:
             self.stop("its workers cannot start")
+
+    def forget_early_deaths(self) -> None:
+        self._early_deaths.clear()
 
     def halt(self, reason: str) -> None:
         """Stop and fail the part because a plugin has stopped a session, as pytest would."""

@@ -104,6 +104,15 @@ class FailedStarts:
             )
         return False
 
+    def early_worker_died(self, death: FailedStart) -> None:
+        """Count the death of a worker that had no chunk yet, against any suitable test.
+
+        If it ran out of memory, its guessed claim or its neighbours may be the cause. A worker
+        with a real chunk will then meet the same shortage, and is dealt with as usual.
+        """
+        if self._tests and not SHORT_OF_MEMORY.search(fatal_errors(death.output)):
+            self._blame_or_excuse(death._replace(chunk=self._tests))
+
     def _retry_alone(self, death: FailedStart) -> bool:
         """Move the chunk off a shared card if the worker ran out of memory. Return whether so."""
         waiting = self._retries.unfinished(death.chunk)

@@ -57,6 +57,8 @@ class Collect:
     probes: tuple[Filter, ...] | None = None  # It says which tests match these, and drops none.
     crashed: frozenset[str] = frozenset()  # It must not import these files and folders.
     may_benchmark: bool = True  # This is False once the part is known to have no benchmark.
+    # It sends `Configured` before it collects, and takes early workers until `Proceed` comes.
+    waits_for_workers: bool = False
 
 
 class Attach(NamedTuple):
@@ -71,9 +73,7 @@ class Finish(NamedTuple):
     failures: int  # This many of the part's tests failed, after reruns and quarantines.
     # The remaining fields are for a controller's plugins.
     unreported: tuple[KnownOutcome, ...] = ()  # No worker's pytest has reported these outcomes.
-    deselected: frozenset[str] = (
-        frozenset()
-    )  # The run does not run the tests with these identities.
+    deselected: frozenset[str] = frozenset()  # The tests with these identities do not run here.
     complete: bool = True  # Every other test ran to its end.
 
 
@@ -106,6 +106,9 @@ class Work:
     run: PytestRun
     name: str
     alone: bool  # It is a plain pytest process, with no controller.
+    # The part's tests are not known yet, so the fields below are not set. The worker collects,
+    # sends `Found`, and waits for a second `Work` that has them.
+    is_early: bool = False
     only_files: frozenset[str] | None = None  # Under `isolate`, it imports only these files.
     crashed: frozenset[str] = frozenset()  # It must not import these files and folders.
     deselected: frozenset[str] = frozenset()  # It drops the tests with these identities.
@@ -135,7 +138,7 @@ class RunTasks(NamedTuple):
 
 
 class Proceed(NamedTuple):
-    """Tells a worker to go on, after a `Finished` that awaits an answer."""
+    """Tells a process to go on, after `Configured` or a `Finished` that awaits an answer."""
 
 
 class ModelReply(NamedTuple):
@@ -198,7 +201,14 @@ class Done(NamedTuple):
     tests: int  # It collected this many.
 
 
-# A controller sends this.
+# A controller sends these.
+
+
+class Configured(NamedTuple):
+    """The controller has loaded its first conftests, and is about to collect."""
+
+    env: Mapping[str, str]  # Conftests have set these variables for their workers.
+    uncaptured: bool  # pytest does not capture output, as under -s.
 
 
 class Seen(NamedTuple):
@@ -214,9 +224,17 @@ class Collected(NamedTuple):
     manifest: Manifest
     hosts: bool  # The controller stays alive, and takes workers.
     seen: Seen | None = None  # This is None if the controller cannot become a worker.
+    has_new_xdist_hooks: bool = False  # Hooks that set up workers have come since `Configured`.
 
 
 # A worker sends these.
+
+
+class Found(NamedTuple):
+    """What an early worker has collected."""
+
+    tests_by_file: Mapping[str, int]  # This counts deselected tests too.
+    variables: frozenset[str]  # Its conftests and imports have set these.
 
 
 class Ready(NamedTuple):

@@ -18,6 +18,7 @@ from nox_tiers.run.collection import PartCollection
 from nox_tiers.run.commands import PartEnded
 from nox_tiers.run.controller import ControllerProcess
 from nox_tiers.run.dispatch import Dispatch
+from nox_tiers.run.early_start import collect_beside_workers
 from nox_tiers.run.messages import Finish
 from nox_tiers.run.models import PartModels
 from nox_tiers.run.progress import Verbosity
@@ -68,7 +69,7 @@ class PartRun:
 
     def steps(self, router: Router) -> Steps[None]:
         collection, dispatch = self.collection, self.dispatch
-        yield from self._collect()
+        yield from self._collect(router)
         if collection.controller:
             self._shared.tasks.start(self._watch(collection.controller))
         if collection.error:
@@ -81,7 +82,7 @@ class PartRun:
             yield from self._run_tests(collection.manifest)
         yield from self._close()
 
-    def _collect(self) -> Steps[None]:
+    def _collect(self, router: Router) -> Steps[None]:
         """Wait for this part's manifest, and for those of the parts that it overlaps."""
         dispatch, others = self.dispatch, self._overlapping.values()
         self._scheduler.collection_began()
@@ -89,7 +90,7 @@ class PartRun:
         if not dispatch.stopped:
             for other in others:
                 other.start()
-        yield lambda: self.collection.is_done
+        yield from collect_beside_workers(self._shared, self._scheduler, dispatch, router)
         yield lambda: dispatch.stopped or all(other.is_done for other in others)
         self._scheduler.collection_ended()
 

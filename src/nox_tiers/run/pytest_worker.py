@@ -6,6 +6,7 @@ The other side, which runs in the worker's process, is plugin/worker.py.
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -61,31 +62,41 @@ class PytestWorker(WorkerProcess):
 
     def leased(self, port: int | None) -> None:
         super().leased(port)
-        self._former_controller = self.dispatch.take_controller(self.claim, self._devices, port)
+        if not self.exited:
+            self._start_with_lease()
+
+    def _start_with_lease(self) -> None:
+        dispatch = self.dispatch
+        self._former_controller = dispatch.take_controller(self.claim, self._devices, self._port)
         if self._former_controller:
             self._shared.processes.convert(self._former_controller, self)
         else:
             self._shared.processes.start_in_turn(self)
 
     def _launch(self) -> None:
-        dispatch = self.dispatch
-        echo = dispatch.manifest.uncaptured and not self._shared.plan.request.debugging
+        dispatch, manifest = self.dispatch, self.dispatch.manifest
         self._work = dispatch.work_for(self.name, self._first_chunk)
         if self._former_controller:
-            self._out.put(
-                Convert(self._former_controller.name, self.name, f"{self.name}.log", echo)
-            )
+            echo = self._echoes(manifest.uncaptured)
+            self._out.put(Convert(self._former_controller.name, self.name, self._log, echo))
             self.send(replace(self._work, env=self._variables()))
         else:
-            self._start_new_process(echo=echo)
+            self._start_new_process(
+                dispatch.collection.controller, manifest.env, manifest.uncaptured
+            )
         self._enter("starting")
 
-    def _start_new_process(self, *, echo: bool) -> None:
-        dispatch, collection = self.dispatch, self.dispatch.collection
-        env = {**dispatch.manifest.env, **self._variables()}
-        launch = collection.launch(self.name, f"{self.name}.log", "worker", env, self._devices)
-        controller = collection.controller.name if collection.controller else None
-        self._out.put(launch._replace(controller=controller, echo=echo))
+    def _echoes(self, uncaptured: bool) -> bool:
+        """Return whether to show the worker's log as it grows. A debugger has the screen itself."""
+        return uncaptured and not self._shared.plan.request.debugging
+
+    def _start_new_process(
+        self, controller: ControllerProcess | None, inherited: Mapping[str, str], uncaptured: bool
+    ) -> None:
+        env = {**inherited, **self._variables()}
+        launch = self.dispatch.collection.launch(self.name, self._log, "worker", env, self._devices)
+        name = controller.name if controller else None
+        self._out.put(launch._replace(controller=name, echo=self._echoes(uncaptured)))
         self.send(self._work)
         self._show_activity("start", self._first_chunk.batch.name)
 
@@ -153,7 +164,7 @@ class PytestWorker(WorkerProcess):
                 self._test_started()
             case m.Finished():
                 self._test_finished(message)
-            case m.Ready() if not self.is_ending:
+            case m.Ready() if not self.is_ending and not self._is_retired:
                 self._collected()
             case m.StalePreload():
                 self.dispatch.collection.stop_preloading(message)
@@ -176,7 +187,7 @@ class PytestWorker(WorkerProcess):
                     self.can_change_outcomes = False
                     self._enter("finishing")
             case m.Summary() if self._last_test:
-                self.dispatch.collection.show_summary(message, f"{self.name}.log")
+                self.dispatch.collection.show_summary(message, self._log)
             case _:
                 super().hear(message)
 

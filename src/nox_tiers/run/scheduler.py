@@ -29,6 +29,7 @@ from nox_tiers.results.result import Fault
 from nox_tiers.run.command_worker import CommandWorker
 from nox_tiers.run.commands import Lease, LookAtHost, Search
 from nox_tiers.run.dispatch import Dispatch
+from nox_tiers.run.early_worker import EarlyWorker
 from nox_tiers.run.events import HostSeen, Searched
 from nox_tiers.run.pytest_worker import PytestWorker
 from nox_tiers.run.shared import Shared
@@ -82,6 +83,21 @@ class Scheduler:
         if not first and not self._shared.plan.request.serial:
             self._needs_order = True
         self._must_look = True
+
+    def offer(self, placeholders: Sequence[Batch]) -> None:
+        """Start early workers for as many of these batches as there is room for at once."""
+        by_size = sorted(placeholders, key=lambda batch: (batch.kind.width, batch.elapsed[-1]))
+        self._state.add(map(Chunk.whole, reversed(by_size)))
+        self._must_look = True
+
+    @property
+    def has_placeholders(self) -> bool:
+        """Whether the policy has yet to look at the batches that were offered."""
+        return any(map(_is_guessed, self._state.queues))
+
+    def _drop_placeholders(self) -> None:
+        for kind in list(filter(_is_guessed, self._state.queues)):
+            self._state.drop_queue(kind)
 
     def tick(self) -> None:
         """Look at the host regularly, since no event announces other runs or an overdue test."""
@@ -189,7 +205,7 @@ class Scheduler:
         wait, placed = None, set()
         for action in settle(self._state):
             if isinstance(action, Wait):
-                wait = action
+                wait = None if _is_guessed(action.kind) else action
                 continue
             slot = self._state.apply(action)
             if isinstance(action, Start):
@@ -202,6 +218,7 @@ class Scheduler:
                 self._in_slot[slot].retire()
             elif slot.chunk:
                 self._running.add(slot)
+        self._drop_placeholders()
         self._book_turns()
         self.lacks_ram = self._state.lacks_ram()
         problem = self._wait.follow(wait, host, placed)
@@ -210,7 +227,9 @@ class Scheduler:
 
     def _new_worker(self, slot: Slot) -> WorkerProcess:
         """Return a worker for the slot, and ask for its lease. It is launched once it has that."""
-        worker_class = CommandWorker if _dispatch_of(slot.kind).part.command else PytestWorker
+        worker_class: type[WorkerProcess] = EarlyWorker if _is_guessed(slot.kind) else PytestWorker
+        if _dispatch_of(slot.kind).part.command:
+            worker_class = CommandWorker
         name = f"gw{next(self._numbers)}"
         worker = self._workers[name] = worker_class(self._shared, name, slot)
         memory = self._state.claims(slot.kind, slot.mask)
@@ -230,6 +249,7 @@ class Scheduler:
         for worker in self._workers.values():
             if not worker.has_lease or worker.awaits_gap:
                 worker.end(End("interrupt"))
+        self._drop_placeholders()
         for kind in list(self._state.queues):
             self._give_up(kind, problem)
         self._wait.end()
@@ -238,3 +258,8 @@ class Scheduler:
 def _dispatch_of(kind: WorkerKind) -> Dispatch:
     assert isinstance(kind.owner, Dispatch)
     return kind.owner
+
+
+def _is_guessed(kind: WorkerKind) -> bool:
+    """Return whether the chunks of this kind are placeholders, as its tests are not yet known."""
+    return not _dispatch_of(kind).has_begun

@@ -39,6 +39,7 @@ class WorkerProcess(Process):
         # These name the devices that are counted for the worker, which may see further ones.
         self.labels = tuple(device.label for device in self._devices[: len(slot.devices)])
         self._port: int | None = None
+        self._log = f"{name}.log"
         self.has_lease = False
         self.awaits_gap = False  # Its chunk may not begin until the start_gap is over.
         self.can_change_outcomes = True  # It may still run a test, or fail in a teardown.

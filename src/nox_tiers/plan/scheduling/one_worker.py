@@ -7,11 +7,22 @@ from collections.abc import Sequence
 from nox_tiers.host.machine import Machine
 from nox_tiers.plan.scheduling.search import widest_first
 from nox_tiers.plan.scheduling.simulation import simulate
-from nox_tiers.plan.scheduling.state import Batch, Chunk, State
+from nox_tiers.plan.scheduling.state import Batch, Chunk, State, WorkerKind
 
 # One process keeps its devices until its last test ends, whoever else waits for them. Several files
 # are therefore joined only if they take at most this many times the start that is saved.
 _MOST_STARTS = 10
+
+
+def has_room_for_two(kind: WorkerKind, machine: Machine) -> bool:
+    """Return whether two workers of this kind could run at the same time."""
+    if kind.exclusive or any(most == 1 for _, most in kind.quotas):
+        return False
+    places = len(kind.pool)
+    if kind.memory:
+        sizes = (machine.devices[index].memory for index in kind.pool)
+        places = sum((size - kind.reserve) // kind.memory for size in sizes)
+    return places >= 2 * kind.devices
 
 
 def one_worker_will_do(batches: Sequence[Batch], machine: Machine) -> bool:
@@ -20,8 +31,7 @@ def one_worker_will_do(batches: Sequence[Batch], machine: Machine) -> bool:
     if len(kinds) != 1:
         return False
     [kind] = kinds
-    has_room_for_two = bool(kind.memory) or 2 * kind.devices <= len(kind.pool)
-    if len(batches) == 1 and not (batches[0].cuts and has_room_for_two):
+    if len(batches) == 1 and not (batches[0].cuts and has_room_for_two(kind, machine)):
         return True
     # A test with no timings may take minutes.
     if not all(batch.measured for batch in batches):

@@ -1,0 +1,63 @@
+"""Guesses from the timings which tests a part will run, before it has been collected.
+
+The guess only decides which workers start early. A wrong one costs some imports, and never changes
+which tests run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nox_tiers.plan.job import Job, Part, Placement
+from nox_tiers.plan.learned_demands import setting_here
+from nox_tiers.plan.manifest import Demand, Manifest, Test
+from nox_tiers.plan.overlaps import OtherPart
+from nox_tiers.plan.routing import RoutedTest
+from nox_tiers.plan.run_plan import Plan
+from nox_tiers.plan.selecting import Router, share_of
+from nox_tiers.project.expressions import evaluate
+from nox_tiers.project.paths import Scope
+from nox_tiers.results.conditions import Installed
+
+
+def guess_tests(
+    plan: Plan, router: Router, placement: Placement, part: Part, installed: Installed
+) -> Sequence[RoutedTest]:
+    """Return the tests that this run would have if the part collected what its timings list."""
+    conditions = setting_here(plan.project, placement, part).conditions
+    # Usage runs every test that loads a changed module, unless collection shows that it imports.
+    modules = frozenset(doubt.path for choice in plan.choices.values() for doubt in choice.doubts)
+
+    def manifest_of(other: OtherPart) -> Manifest:
+        tests = tuple(_timed_tests(plan, other.job, other.part, conditions))
+        return Manifest(tests, modules=modules, installed=installed)
+
+    manifest = manifest_of(OtherPart(placement.job, part))
+    routing = router.route(placement, part, manifest, manifest_of)
+    return share_of(plan, placement, part, manifest, routing).runnable
+
+
+def _timed_tests(plan: Plan, job: Job, part: Part, conditions: str) -> Iterator[Test]:
+    """Yield the part's timed tests, each as if it had a mark for what its file last took."""
+    estimates = plan.estimates(job.hardware.name)
+    declared, narrowed = Scope(part.paths), Scope(part.narrowing)
+    paths = part.narrowing or part.paths or ["."]
+    for file in dict.fromkeys(file for path in paths for file in estimates.files.under(path)):
+        timings, demand = estimates.of_file(file), None
+        is_learned = job.suite.learns_devices and timings.device_use
+        if timings.devices is not None and not is_learned:
+            demand = Demand(timings.devices, timings.memory or None)
+        for name in estimates.tests_in(file, job.tier.name):
+            test_id = f"{file}::{name}"
+            is_wanted = declared.has_test(test_id) and narrowed.has_test(test_id)
+            if is_wanted and all(_may_match(keywords, test_id) for keywords in part.keywords):
+                use = estimates.device_use(test_id, conditions)
+                yield Test(test_id, file, demand, code=use.code if use else 0)
+
+
+def _may_match(keywords: str, test_id: str) -> bool:
+    """Return whether -k selects a test, as far as its id tells. pytest also looks at its marks."""
+    try:
+        return evaluate(keywords, lambda word: word.lower() in test_id.lower())
+    except ValueError:  # pytest will say what is wrong with the expression.
+        return False

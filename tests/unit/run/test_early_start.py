@@ -1,0 +1,182 @@
+"""Workers that the timings call for import beside the controller, and change no outcome."""
+
+import pytest
+from support.coordinating import LEAVES, OUT_OF_MEMORY, PASSED, RAM, Run, only, plan_of
+
+from nox_tiers.host.processes.orders import Exited
+from nox_tiers.plan.manifest import Demand, Manifest
+from nox_tiers.plan.manifest import Test as Collected
+from nox_tiers.plan.scheduling.state import Others
+from nox_tiers.plan.timings.format import FileTimings, HardwareTimings, Timings
+from nox_tiers.project.specs import PytestSpec, SuiteSpec
+from nox_tiers.results.result import Note
+from nox_tiers.run import commands as c
+from nox_tiers.run import events as e
+from nox_tiers.run import messages as m
+from nox_tiers.units import GIB
+
+FILES = ["tests/test_a.py", "tests/test_b.py"]
+WORKERS = ["gw0", "gw1"]
+CONFIGURED = m.Configured({"RUN": "7"}, uncaptured=False)
+FOUND = m.Found(dict.fromkeys(FILES, 1), frozenset())
+
+
+def timed_run(devices=1, seconds=60, request=None, **settings):
+    """Return a run on two cards, whose two files have timings."""
+    files = {file: FileTimings(tests={"test_it": seconds}, devices=devices) for file in FILES}
+    timings = Timings(hardware={"local": HardwareTimings({"s": 5}, files, {"s": 5})})
+    suite = SuiteSpec("s", parts=(PytestSpec(("tests",)),), **settings)
+    run = Run(plan_of([suite], gpus=2, learned=timings, request=request))
+    run.play(e.Tick(RAM))
+    return run
+
+
+def collected(devices=1, env=CONFIGURED.env, **fields):
+    tests = tuple(Collected(f"{file}::test_it", file, Demand(devices)) for file in FILES)
+    return m.Collected(Manifest(tests, env=env), hosts=True, seen=m.Seen(), **fields)
+
+
+def launched(commands):
+    return [launch.process for launch in only(c.Launch, commands)]
+
+
+def sent(kind, commands):
+    return [send.process for send in only(c.Send, commands) if isinstance(send.message, kind)]
+
+
+def with_workers_waiting():
+    run = timed_run()
+    run.says("p1", CONFIGURED)
+    for worker in WORKERS:
+        run.says(worker, m.Collecting(FILES[0], 0), FOUND)
+    return run
+
+
+def runs_its_test(run, worker):
+    run.says(worker, m.Ready(), *PASSED, m.ChunkDone(()))
+
+
+def test_workers_start_with_a_lease_and_then_run_the_tests():
+    run = timed_run()
+    commands = run.says("p1", CONFIGURED)
+    assert [dict(lease.memory) for lease in only(c.Lease, commands)] == [
+        {0: 80 * GIB},
+        {1: 80 * GIB},
+    ]
+    assert [launch.spawn.env["RUN"] for launch in only(c.Launch, commands)] == ["7", "7"]
+    # The controller collects only once every worker has loaded its conftests.
+    commands += run.says("gw0", m.Collecting(FILES[0], 0), FOUND) + run.waits(1)
+    assert not sent(m.Proceed, commands)
+    assert sent(m.Proceed, run.says("gw1", m.Collecting(FILES[0], 0)) + run.waits(1)) == ["p1"]
+    assert not sent(m.Work, run.says("p1", collected()))
+
+    commands = run.says("gw1", FOUND)
+    assert sorted(sent(m.Work, commands)) == WORKERS
+    assert not launched(commands)
+    for worker in WORKERS:
+        runs_its_test(run, worker)
+    for worker in WORKERS:
+        run.says(worker, *LEAVES)
+    assert run.outcomes() == [("passed", 1)] * 2
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"devices": 2},
+        {"parallel": 1},
+        {"exclusive": "host"},
+        {"seconds": 0.1},
+        {"request": {"pytest_args": ("-k", "test_a")}},
+    ],
+    ids=str,
+)
+def test_no_worker_starts_early_if_it_would_be_the_only_one(how):
+    commands = timed_run(**how).says("p1", CONFIGURED)
+    assert not only(c.Lease, commands)
+    assert sent(m.Proceed, commands) == ["p1"]
+
+
+def test_a_guess_neither_waits_nor_queues_for_the_devices_of_another_run():
+    run = timed_run()
+    run.host = e.HostSeen(Others({0: 80 * GIB, 1: 80 * GIB}, present=True))
+    commands = run.says("p1", CONFIGURED)
+    assert not only(c.Lease | c.QueueFor, commands)
+    assert sent(m.Proceed, commands) == ["p1"]
+
+
+def test_workers_that_were_guessed_wrongly_end_their_sessions_and_make_way():
+    run = with_workers_waiting()
+    commands = run.says("p1", collected(devices=2))
+    assert sent(m.Finish, commands) == WORKERS
+    assert not only(c.Stop, commands)
+    run.says("gw0", m.Ready(), *LEAVES)
+    assert launched(run.says("gw1", m.Ready(), *LEAVES)) == ["gw2"]
+    runs_its_test(run, "gw2")
+    run.says("gw2", *PASSED, m.ChunkDone(()), *LEAVES)
+    assert run.outcomes() == [("passed", 1)] * 2
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        (m.Collected(Manifest(), hosts=True), "a worker found more tests in tests/test_a.py"),
+        (collected(env={"RUN": "7", "LATE": "1"}), "a conftest set LATE only in the controller"),
+        (collected(has_new_xdist_hooks=True), "has hooks that set up workers"),
+    ],
+    ids=["missed test", "variable", "hook"],
+)
+def test_in_any_doubt_the_part_is_collected_again_alone(answer, reason):
+    run = with_workers_waiting()
+    assert [stop.process for stop in only(c.Stop, run.says("p1", answer))] == WORKERS
+    assert reason in run.recorded(Note)[0].message
+    for worker in WORKERS:
+        run.says(worker, Exited(-2))
+    [order] = [send.message for send in only(c.Send, run.says("p1", Exited(-2)))]
+    assert not order.waits_for_workers
+    assert launched(run.says("p2", collected())) == ["gw2", "gw3"]
+
+
+def test_a_variable_that_each_process_sets_for_itself_is_no_doubt():
+    run = timed_run()
+    run.says("p1", CONFIGURED)
+    for worker in WORKERS:
+        run.says(worker, m.Collecting(FILES[0], 0), FOUND._replace(variables=frozenset({"LATE"})))
+    assert sorted(sent(m.Work, run.says("p1", collected(env={"RUN": "7", "LATE": "1"})))) == WORKERS
+
+
+@pytest.mark.parametrize(
+    ("output", "outcome"), [("Segfault", "crashed"), (OUT_OF_MEMORY, "passed")]
+)
+def test_an_early_death_is_a_failure_unless_memory_ran_out(output, outcome):
+    run = timed_run()
+    run.says("p1", CONFIGURED)
+    run.says("gw0", m.Collecting(FILES[0], 0), FOUND)
+    run.says("gw1", m.Collecting(FILES[0], 0))
+    run.play(e.Gone("gw1", Exited(-11), output))
+    assert launched(run.says("p1", collected())) == ["gw2"]
+    for worker in ("gw0", "gw2"):
+        runs_its_test(run, worker)
+    for worker in ("gw0", "gw2"):
+        run.says(worker, *LEAVES)
+    assert sorted(run.outcomes()) == sorted(
+        [(outcome, 1 if outcome == "passed" else 2), ("passed", 1)]
+    )
+
+
+def test_an_import_that_ends_every_process_is_reported_once():
+    run = timed_run()
+    run.says("p1", CONFIGURED)
+    run.says("gw0", m.Collecting(FILES[0], 0), Exited(-11))
+    run.says("gw1", m.Collecting(FILES[0], 0))
+    run.waits(1)
+    commands = run.says("p1", m.Collecting(FILES[0], 0), Exited(-11))
+    assert [stop.process for stop in only(c.Stop, commands)] == ["gw1"]
+    run.says("gw1", Exited(-11))
+    tests = (Collected(f"{FILES[1]}::test_it", FILES[1], Demand(2)),)
+    run.says("p2", m.Collected(Manifest(tests), hosts=True))
+    runs_its_test(run, "gw2")
+    run.says("gw2", *LEAVES)
+    run.says("p2", m.Done(1, 1), Exited(0))
+    outcomes = {row.id: row.outcome for row in run.result().tests}
+    assert outcomes == {FILES[0]: "crashed", tests[0].id: "passed"}
