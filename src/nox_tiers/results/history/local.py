@@ -59,9 +59,7 @@ def _files_latest_first(shelf: Path) -> list[Path]:
 
 
 def _write(root: Path, name: str, result: Result) -> None:
-    # The code may have had uncommitted edits, so the result is never a base for comparisons.
-    stored = Stored(FORMAT, result, is_whole=False, teaches=True, in_ci=False)
-    write_whole(root / _RESULTS / name, pack(stored))
+    write_whole(root / _RESULTS / name, pack(Stored(FORMAT, result, teaches=True)))
     if result.runs:
         summary = summary_of(result, whole=is_whole(result), in_ci=False)
         write_whole(root / _SUMMARIES / name, pack(summary))
