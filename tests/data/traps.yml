@@ -936,6 +936,13 @@ signature:
     def test_hit():
         [(_, method)] = inspect.getmembers(m.A, inspect.isfunction)
         assert "x" in inspect.signature(method).parameters
+annotation:
+  code: |
+    import typing
+    X = <<1|2>>
+    def route(x: typing.Literal[X]): pass
+  tests: |
+    def test_hit(): assert "[1]" in str(inspect.signature(m.route))
 comment:
   code: |
     class A:

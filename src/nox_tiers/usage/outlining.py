@@ -178,6 +178,9 @@ class _Outliner:
         doc, body = _split(node)
         signature = [node.args, node.returns, *getattr(node, "type_params", ())]
         is_test = self._is_test(node)
+        defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
+        annotations = [node.returns, *(argument.annotation for argument in _args(node))]
+        evaluated = [*defaults, *filter(None, annotations)]
         first = min(part.lineno for part in (node, *node.decorator_list))
         self._functions[name] = Function(
             (first, node.body[0].lineno, node.end_lineno or first),
@@ -188,6 +191,7 @@ class _Outliner:
             remembers=not is_test and self._effects.remembers(node),
             is_wrapped=not is_test and is_wrapped(node),
             fills=self._effects.fills(node),
+            signature_words=tuple(sorted(self._imports.words(evaluated))),
         )
         reach: Reach = "name"
         if _is_fixture(node):
@@ -195,12 +199,9 @@ class _Outliner:
         elif not is_test and self._effects.are_possible((), node.decorator_list):
             reach = "all"
         text = [type(node).__name__, qualified, *node.decorator_list]
-        defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
         if self._effects.are_possible(defaults):
             reach, text = "all", [*text, *defaults]
-        annotations = (argument.annotation for argument in _args(node))
-        evaluated = [*defaults, node.returns, *annotations]
-        may_raise = bool(node.decorator_list) or not all(map(_is_literal, filter(None, evaluated)))
+        may_raise = bool(node.decorator_list) or not all(map(_is_literal, evaluated))
         # A new test changes nothing for the others of its class.
         if is_test and place.classes:
             place = place._replace(classes=())

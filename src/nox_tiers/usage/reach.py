@@ -279,10 +279,13 @@ class Reach:
                 # A method depends on all of its class.
                 class_name = name.split(".")[0]
                 mentioned += [(path, word) for word in in_file.intersection((*words, class_name))]
-                if mentioned:
-                    self.add_unit((path, name), self._words[min(mentioned)])
-                    # Its signature is evaluated on import, and may need a name that is gone.
-                    for why in sorted(self._removals.intersection(map(self._words.get, mentioned))):
+                for scope, word in sorted(mentioned):
+                    why = self._words[scope, word]
+                    self.add_unit((path, name), why)
+                    # A web framework checks a request by the signature, and may never make a call.
+                    if word in function.signature_words:
+                        self.add_unit((path, name + SIGNATURE), why)
+                    if why in self._removals:  # A signature is evaluated on import.
                         self.may_not_import.setdefault(path, why)
 
     def _is_hooked(self, path: str, header: Statement) -> bool:

@@ -60,6 +60,7 @@ class Function:
     remembers: bool = False  # A later call may get what an earlier one worked out.
     is_wrapped: bool = False  # It has a decorator that may answer without calling it.
     fills: tuple[str, ...] = ()  # It binds or stores into these top-level names, of any module.
+    signature_words: tuple[str, ...] = ()  # Its annotations and defaults have these of its `words`.
 
 
 @dataclass(frozen=True, slots=True)

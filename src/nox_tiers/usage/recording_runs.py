@@ -186,6 +186,8 @@ def _without_secrets(outlines: Mapping[str, Outline], secrets: Secrets) -> dict[
         return dict(outlines)
 
     def cleaned(piece: Piece) -> Piece:
+        if isinstance(piece, Function):
+            piece = replace(piece, signature_words=tuple(sorted({*piece.signature_words} - secret)))
         return replace(piece, words=tuple(word for word in piece.words if word not in secret))
 
     return {

@@ -296,7 +296,7 @@ def test_a_step_takes_a_machine_for_what_only_collection_can_tell(engine):
     engine.declare("""
         l2 = Tier("l2", select="usage")
         cpu = Hardware("cpu", runs_on="ubuntu-latest")
-        s = Suite("s", paths=["tests"], sources=["engine"], environment="e",
+        s = Suite("s", paths=["tests"], sources=["engine"], environment="e", parallel=1,
                   args=["-opython_files=test_*.py check_*.py"])
         e = Environment("e", install=["-r", "needs.txt"])
     """)

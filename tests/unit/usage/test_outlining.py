@@ -2,7 +2,9 @@
 
 import pytest
 
+from nox_tiers.secrets.hiding import Secrets
 from nox_tiers.usage.outlining import outline_of
+from nox_tiers.usage.recording_runs import _without_secrets
 
 
 def outline(text):
@@ -49,3 +51,11 @@ def test_who_can_notice_a_change_to_a_statement(text, reach):
 def test_a_function_that_may_be_a_cache_is_known(body, remembers, fills):
     function = outline(f"def f(cls): {body}").functions["f"]
     assert (function.remembers, function.fills) == (remembers, fills)
+
+
+def test_a_secret_in_the_code_is_not_stored():
+    secret = "made_up_value_of_a_token"
+    code = outline(f"X = {secret!r}\ndef f(x=[{secret!r}]): return g({secret!r})")
+    stored = repr(_without_secrets({"m.py": code}, Secrets([{"HF_TOKEN": secret}])))
+    assert secret in repr(code)
+    assert secret not in stored
