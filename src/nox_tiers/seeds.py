@@ -7,6 +7,7 @@ too, but each run chooses its seeds once and records them, so that --reproduce c
 from __future__ import annotations
 
 import os
+from functools import cache
 from typing import NamedTuple
 
 HASH_SEED = "PYTHONHASHSEED"
@@ -29,6 +30,10 @@ def fresh_seeds() -> Seeds:
     return Seeds.made_from(os.urandom(8))
 
 
-# These are the seeds of an ordinary run. They are chosen at import, so that a template process can
-# be started with the right PYTHONHASHSEED before the run has been planned.
-FIRST_SEEDS = fresh_seeds()
+@cache
+def first_seeds() -> Seeds:
+    """Return the seeds of an ordinary run, which stay the same for the life of this process.
+
+    A template can so be started with the right PYTHONHASHSEED before the run has been planned.
+    """
+    return fresh_seeds()

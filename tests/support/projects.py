@@ -8,11 +8,12 @@ import textwrap
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import psutil
+from support import warm_nox
 
 # With this line in a test file or a conftest, the controller cannot run the tests itself.
 NEEDS_A_WORKER = "import os; os.getenv('NOX_TIERS_PORT')\n"
@@ -58,15 +59,12 @@ class Finished:
 class Running:
     def __init__(self, command, project, out, env):
         self.out = out
-        name = uuid.uuid4().hex[:8]
-        self._logs = [project.scratch / f"{name}.{stream}" for stream in ("out", "err")]
+        self._logs = project.new_logs()
         with self._logs[0].open("wb") as stdout, self._logs[1].open("wb") as stderr:
             self.process = subprocess.Popen(
                 command,
                 cwd=project.root,
-                env={
-                    name: value for name, value in (project.env | env).items() if value is not None
-                },
+                env=project.env_with(env),
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
@@ -114,23 +112,41 @@ class Project:
     def devices(self, declared):
         self.env["NOX_TIERS_DEVICES"] = declared
 
-    def start(self, session="l2", *args, nox_args=(), env=None):
-        """Start a run of tests, with a new --out."""
-        out = self.scratch / f"out-{uuid.uuid4().hex[:8]}"
-        command = [sys.executable, "-m", "nox", *nox_args, "-s", session, "--", "--out", out, *args]
-        return Running(list(map(str, command)), self, out, env or {})
+    def env_with(self, more):
+        """Return the project's variables with these added. A value of None removes one."""
+        env = self.env | (more or {})
+        return {name: str(value) for name, value in env.items() if value is not None}
 
-    def run(self, session="l2", *args, **options):
-        return self.start(session, *args, **options).wait()
+    def new_logs(self):
+        name = uuid.uuid4().hex[:8]
+        return [self.scratch / f"{name}.{stream}" for stream in ("out", "err")]
+
+    def _with_new_out(self, session, args, nox_args):
+        out = self.scratch / f"out-{uuid.uuid4().hex[:8]}"
+        return [*nox_args, "-s", session, "--", "--out", out, *args], out
+
+    def start(self, session="l2", *args, nox_args=(), env=None):
+        """Start a run of tests in a new Python, with a new --out."""
+        args, out = self._with_new_out(session, args, nox_args)
+        return Running([sys.executable, "-m", "nox", *map(str, args)], self, out, env)
+
+    def run(self, session="l2", *args, nox_args=(), env=None):
+        """Run tests to their end, with a new --out."""
+        args, out = self._with_new_out(session, args, nox_args)
+        return replace(self.nox(*args, env=env), out=out)
 
     def nox(self, *args, env=None):
-        return self.python("-m", "nox", *args, env=env)
+        if not warm_nox.can_fork_with(self.env_with(env)):
+            return self.python("-m", "nox", *args, env=env)
+        logs = self.new_logs()
+        status = warm_nox.run(list(map(str, args)), self.root, self.env_with(env), logs, PATIENCE)
+        return Finished(status, *(log.read_text(errors="replace") for log in logs), None)
 
     def tool(self, name, *args, env=None):
         return self.nox("-s", name, "--", *args, env=env)
 
     def python(self, *args, env=None):
-        return Running([sys.executable, *map(str, args)], self, None, env or {}).wait()
+        return Running([sys.executable, *map(str, args)], self, None, env).wait()
 
     def git(self, *args):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]

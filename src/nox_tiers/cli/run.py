@@ -34,7 +34,7 @@ from nox_tiers.results.result import Fault, Note, Result, Row
 from nox_tiers.results.terminal import summary
 from nox_tiers.results.terminal.log import Log
 from nox_tiers.results.terminal.progress import Board, CiLines, Lines, WithoutRows
-from nox_tiers.seeds import FIRST_SEEDS, Seeds
+from nox_tiers.seeds import Seeds, first_seeds
 from nox_tiers.terminal_text import is_in_ci, one_line, show
 from nox_tiers.units import count_of, show_duration
 from nox_tiers.usage.recording_runs import recording
@@ -133,7 +133,7 @@ def _seeds(plan: Plan, checkout: Checkout, earlier: Result | None) -> Seeds:
         return earlier.runs[0].info.seeds
     if request.build_seed or request.shard.total > 1:
         return Seeds.made_from((request.build_seed or checkout.code).encode())
-    return FIRST_SEEDS
+    return first_seeds()
 
 
 def _repeat(

@@ -42,7 +42,7 @@ from nox_tiers.results.terminal.log import Log
 from nox_tiers.results.terminal.progress import Board
 from nox_tiers.results.verdict import judge_events
 from nox_tiers.run.executors.loop import catch_signals
-from nox_tiers.seeds import FIRST_SEEDS
+from nox_tiers.seeds import first_seeds
 from nox_tiers.storage import read_json, read_limited, to_json
 from nox_tiers.terminal_text import show, warn
 from nox_tiers.units import count_of
@@ -96,7 +96,7 @@ def plan_for_cluster(
     if earlier:
         plan = replace(plan, committed=earlier.timings, seeds=earlier.seeds)
     else:
-        plan = replace(plan, committed=_all_timings(project), seeds=FIRST_SEEDS)
+        plan = replace(plan, committed=_all_timings(project), seeds=first_seeds())
 
     def shards(step: JobStep) -> int:
         if earlier:

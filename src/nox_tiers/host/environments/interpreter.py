@@ -13,7 +13,7 @@ from nox_tiers.host.processes.starting import Recipe, ahead_of_need
 from nox_tiers.plan.job import Request
 from nox_tiers.plan.resolving import jobs_of
 from nox_tiers.project.specs import Project
-from nox_tiers.seeds import FIRST_SEEDS, HASH_SEED, Seeds
+from nox_tiers.seeds import HASH_SEED, Seeds, first_seeds
 
 _WARMER = "nox_tiers.plugin.warm_up:warm_up"
 # An outer pytest or nox-tiers may have left these variables, which would mislead the tests.
@@ -89,7 +89,7 @@ def head_start(
         if not is_plain or job.suite.setup or not cwd.is_dir():
             continue
         env = Python(sys.executable).variables(part.env)
-        seeds = Seeds.made_from(build_seed.encode()) if build_seed else FIRST_SEEDS
+        seeds = Seeds.made_from(build_seed.encode()) if build_seed else first_seeds()
         env.setdefault(HASH_SEED, os.environ.get(HASH_SEED) or seeds.hash_seed)
         return ahead_of_need(recipe_for(sys.executable, env, cwd, job.environment.preload))
     return nullcontext()
