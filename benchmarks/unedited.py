@@ -104,6 +104,8 @@ def cores(options):
         root = Path(folder) / "project"
         if options.checkout:
             shutil.copytree(options.checkout, root)
+            if (root / "src").is_dir():  # The tests must import the copy, which --edit changes.
+                os.environ["PYTHONPATH"] = str(root / "src")
         else:
             test = BUSY.format(cases=5, seconds=options.seconds)
             files = {f"tests/test_{number}.py": test for number in range(24)}

@@ -85,9 +85,9 @@ def compare_with_history(
     by_commit = _by_commit(summaries)
     base = _find_base(store, (by_commit.get(commit, {}) for commit in plan.base_commits), tiers)
     if not base:
-        # A run outside CI serves only if CI has left none.
-        whole = {name: run for name, run in stored.items() if run.is_whole and run.is_committed}
-        base = _find_base(store, [*reversed(by_commit.values()), whole], tiers)
+        base = _find_base(store, reversed(by_commit.values()), tiers)
+        if not base and (whole := store.base_among(tiers)):
+            base = _Base(whole, is_whole=True)
         return base.compared_with(result, "on the default branch", checkout) if base else None
 
     is_merge_base = base.commit[:12] == plan.base_commits[0]

@@ -13,8 +13,6 @@ from support.fake_agent_tools import call, load
 from support.made_results import made_result
 from support.projects import Project
 
-from nox_tiers.ci.comparing import compare_with_history
-from nox_tiers.ci.plan import BuildPlan
 from nox_tiers.cli.running.folders import write_reports
 from nox_tiers.errors import UserError
 from nox_tiers.results.comparing import compare, heading
@@ -114,14 +112,6 @@ def test_old_days_go_and_nothing_else_does_and_no_output_is_kept(project, store)
     assert all(json.loads(each)["format"] == 1 and b"test's output" not in each for each in stored)
 
 
-def test_files_that_name_their_bases_as_earlier_ones_did_still_open(store, told):
-    result, name = build(0), name_at(time.time())
-    stored = {"format": 1, "result": result, "is_whole": True, "teaches": True, "in_ci": True}
-    store.files.write("results", name, stored)
-    store.files.write("snapshots", name, {"format": 1, "bases": {"l2": name}, "local_bases": {}})
-    assert (store.results([name]), store.latest_snapshot().name, told) == ({name: result}, name, [])
-
-
 def test_a_name_from_the_future_does_not_stay_the_latest(project, store, told):
     project.write(f"store/snapshots/{name_at(time.time() + DAY)}", "")
     write_result(store, build(0))
@@ -194,9 +184,8 @@ def test_edited_code_is_no_base_and_a_local_run_displaces_none_of_ci(project, st
     def base_after_local(number):
         with mock.patch.dict(os.environ, {"PATH": os.environ["PATH"]}, clear=True):
             write_run(load(project.root), build(number), None)
-        declared, plan = load(project.root), BuildPlan(("l2", "l3"), ())
-        comparison = compare_with_history(store, declared, plan, build(9), project.root)
-        return comparison and comparison.base
+        base = store.base_among(["l2", "l3"])
+        return base and base.runs[0].info.id
 
     project.write(".gitignore", "store\n__pycache__")
     project.git("init", "-qb", "main")
@@ -205,13 +194,13 @@ def test_edited_code_is_no_base_and_a_local_run_displaces_none_of_ci(project, st
     edit = project.write("test_new.py", "")
     assert base_after_local(0) is None
     edit.rename(project.root / "output.log")
-    assert base_after_local(1) == "l2 on the default branch (c1)"
+    assert base_after_local(1) == "run-1"
     project.write(".gitignore", "store\n__pycache__\nmore")
-    assert base_after_local(2) == "l2 on the default branch (c1)"
+    assert base_after_local(2) == "run-1"
     project.git("commit", "-qam", "second")
     of_ci = build(3)
     write_result(store, replace(of_ci, tiers=(replace(of_ci.tiers[0], name="l3"),)))
-    assert base_after_local(4) == "l3 on the default branch (c3)"
+    assert base_after_local(4) == "run-3"
 
 
 @pytest.mark.parametrize(

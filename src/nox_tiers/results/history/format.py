@@ -15,7 +15,9 @@ class Stored:
 
     format: int
     result: Result
+    is_whole: bool  # It ran everything, on committed code, so later runs can be compared with it.
     teaches: bool  # Whether to learn timings from it. A job that was later retried gives none.
+    in_ci: bool = True
 
 
 @dataclass
@@ -24,8 +26,10 @@ class Snapshot:
 
     format: int = 1
     timings: Timings = field(default_factory=Timings)
+    bases: dict[str, str] = field(default_factory=dict)  # The latest whole result of each tier.
     usage: str = ""  # The name of the latest record of usage.
     absorbed: list[str] = field(default_factory=list)  # The recent results that are already in it.
+    local_bases: dict[str, str] = field(default_factory=dict)  # Like `bases`, for runs outside CI.
     name: str = ""  # Other jobs read the same snapshot by this name.
 
 
@@ -64,7 +68,6 @@ class Summary:
     machines: tuple[MachineTime, ...]
     failures: tuple[Failure, ...]
     savings: Savings | None = None
-    is_committed: bool = False  # The code is known to have had no uncommitted edits.
 
     def has_tier(self, name: str) -> bool:
         return any(tier.name == name for tier in self.tiers)

@@ -59,7 +59,9 @@ def _files_latest_first(shelf: Path) -> list[Path]:
 
 
 def _write(root: Path, name: str, result: Result) -> None:
-    write_whole(root / _RESULTS / name, pack(Stored(FORMAT, result, teaches=True)))
+    # The code may have had uncommitted edits, so the result is never a base for comparisons.
+    stored = Stored(FORMAT, result, is_whole=False, teaches=True, in_ci=False)
+    write_whole(root / _RESULTS / name, pack(stored))
     if result.runs:
         summary = summary_of(result, whole=is_whole(result), in_ci=False)
         write_whole(root / _SUMMARIES / name, pack(summary))

@@ -118,6 +118,23 @@ class HistoryStore:
         records = self._read_all("results", names, Stored)
         return {name: stored.result for name, stored in records.items()}
 
+    def base_among(self, tiers: Sequence[str]) -> Result | None:
+        """Return the latest whole result of the first of these tiers that has one.
+
+        A result from outside CI is used only if CI has left none for any of the tiers.
+        """
+
+        def find() -> Stored | None:
+            snapshot = self._read_latest_snapshot()
+            for bases in (snapshot.bases, snapshot.local_bases):
+                for tier in tiers:
+                    if tier in bases:
+                        return self._read("results", bases[tier], Stored)
+            return None
+
+        stored = self._attempt(find, None)
+        return stored.result if stored else None
+
     def summaries(self, most: int) -> dict[str, Summary]:
         """Return the latest summaries, each under the name that it shares with its result."""
 
@@ -145,9 +162,10 @@ class HistoryStore:
             if not attempt.runs:
                 return
             name, is_whole = name_at(time.time()), whole and is_final
-            summary = summary_of(attempt, whole=is_whole, in_ci=in_ci)
-            self.files.write("results", name, Stored(FORMAT, without_output(attempt), is_final))
-            self.files.write("summaries", name, replace(summary, is_committed=not edited))
+            is_base = is_whole and not edited
+            stored = Stored(FORMAT, without_output(attempt), is_base, is_final, in_ci)
+            self.files.write("results", name, stored)
+            self.files.write("summaries", name, summary_of(attempt, whole=is_whole, in_ci=in_ci))
 
         def write() -> None:
             for attempt in replaced:
@@ -197,10 +215,7 @@ class HistoryStore:
         recent = islice(self.files.latest_first("results", since), _MOST_ABSORBED)
         for result_name in sorted(set(recent).difference(snapshot.absorbed)):
             if stored := self._read("results", result_name, Stored):
-                snapshot.absorbed.append(result_name)
-                if stored.teaches:
-                    weight = learning.RECENT_WEIGHT
-                    learning.absorb_result(snapshot.timings, stored.result, weight=weight)
+                _absorb(snapshot, result_name, stored)
         snapshot.absorbed = sorted(snapshot.absorbed)[-2 * _MOST_ABSORBED :]
         snapshot.usage = next(self.files.latest_first("usage"), "")
         self.files.write("snapshots", name, replace(snapshot, name=name))
@@ -227,3 +242,13 @@ def _has_possible_times(record: Summary | Stored) -> bool:
     latest = time.time() + _MOST_AHEAD
     has_possible_dates = all(0 <= moment < latest for moment in moments)
     return has_possible_dates and all(0 <= number < 1e9 for number in numbers)
+
+
+def _absorb(snapshot: Snapshot, name: str, stored: Stored) -> None:
+    snapshot.absorbed.append(name)
+    if stored.teaches:
+        learning.absorb_result(snapshot.timings, stored.result, weight=learning.RECENT_WEIGHT)
+    if stored.is_whole:
+        bases = snapshot.bases if stored.in_ci else snapshot.local_bases
+        for tier in stored.result.tiers:
+            bases[tier.name] = max(name, bases.get(tier.name, ""))
