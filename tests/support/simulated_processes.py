@@ -72,12 +72,13 @@ class Process:
 
     def worker(self):
         work = yield from self.receive()
-        file = self.world.tests[work.run.paths[0]][0].file
-        yield m.Collecting(file, 0)
+        tests = self.world.tests[work.run.paths[0]]
+        yield m.Collecting(tests[0].file, 0)
         yield m.Collecting(None, 0)
         if work.is_early:
             self.world.happened["early workers"] += 1
-            yield m.Found({file: self.world.dice.choice([1, 1, 1, 100])}, frozenset())
+            unknown = ["a/test_0.py::unknown"] if self.world.dice.random() < 0.25 else []
+            yield m.Found(frozenset([*unknown, *(test.id for test in tests)]), frozenset())
             work = yield from self.receive()
             assert not work.is_early
         return (yield from self.run_tasks(work))

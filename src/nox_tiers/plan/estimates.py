@@ -140,6 +140,11 @@ class Estimates:
         group = self._group_that_started(suite)
         return group.imports.get(suite, 0.0) if group else 0.0
 
+    def allows_early_workers(self, suite: str) -> bool:
+        """Return whether the suite's imports are timed, and no early worker was ever in doubt."""
+        has_failed = any(suite in group.collected_alone for group in self._this_group)
+        return self.imports(suite) > 0 and not has_failed
+
     def _group_that_started(self, suite: str) -> HardwareTimings | None:
         return next((group for group in self._best_first if suite in group.starts), None)
 

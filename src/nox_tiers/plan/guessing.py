@@ -12,6 +12,7 @@ from nox_tiers.plan.job import Job, Part, Placement
 from nox_tiers.plan.learned_demands import setting_here
 from nox_tiers.plan.manifest import Demand, Manifest, Test
 from nox_tiers.plan.overlaps import OtherPart
+from nox_tiers.plan.resolving import split_filters
 from nox_tiers.plan.routing import RoutedTest
 from nox_tiers.plan.run_plan import Plan
 from nox_tiers.plan.selecting import Router, share_of
@@ -24,6 +25,8 @@ def guess_tests(
     plan: Plan, router: Router, placement: Placement, part: Part, installed: Installed
 ) -> Sequence[RoutedTest]:
     """Return the tests that this run would have if the part collected what its timings list."""
+    if split_filters(plan.request.pytest_args)[1]:  # Timings do not say what -m will select.
+        return ()
     conditions = setting_here(plan.project, placement, part).conditions
     # Usage runs every test that loads a changed module, unless collection shows that it imports.
     modules = frozenset(doubt.path for choice in plan.choices.values() for doubt in choice.doubts)

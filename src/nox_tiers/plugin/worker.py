@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from nox_tiers.plugin.narrowing import deselect_others
 from nox_tiers.plugin.outputs import Outputs
 from nox_tiers.plugin.process import PytestProcess
 from nox_tiers.plugin.task_loop import TaskLoop
+from nox_tiers.plugin.traits import TraitReader
 from nox_tiers.run import messages
 
 
@@ -94,7 +94,7 @@ class Worker(PytestProcess):
     ) -> Generator[None]:
         result = yield
         if self._work.is_early:
-            self._wait_for_the_rest(config)
+            self._wait_for_the_rest(config, items)
         work = self._work
         if work.deselected or work.alone:
             selected = self.collection.by_identity(items)
@@ -104,10 +104,11 @@ class Worker(PytestProcess):
             deselect_others(config, items, set(map(selected.get, unwanted)))
         return result
 
-    def _wait_for_the_rest(self, config: pytest.Config) -> None:
+    def _wait_for_the_rest(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         """Say what this early worker has found, and get the orders that depend on the manifest."""
-        tests_by_file = Counter(map(self.ids.file_of, self.collection.items))
-        self.send(messages.Found(tests_by_file, frozenset(environ.set_since(self._env))))
+        traits_of, selected = TraitReader(self.collection.items), self.collection.by_identity(items)
+        to_run = frozenset(name for name, item in selected.items() if traits_of(item).skip is None)
+        self.send(messages.Found(to_run, frozenset(environ.set_since(self._env))))
         if not (packet := self.link.receive()):
             pytest.exit("the run has ended")
         assert isinstance(packet.message, messages.Work)

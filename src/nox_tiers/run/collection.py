@@ -67,7 +67,7 @@ class PartCollection:
         self.import_limit = None if timeout is None else max(timeout, _LEAST_IMPORT_SECONDS)
         self._preload, self._scripts_run = self.job.environment.preload, 0
         self._processes: list[ControllerProcess] = []
-        self._has_started = self._is_stopped = self.is_done = False
+        self._has_started = self._is_stopped = self.is_done = self.has_started_over = False
         self.installed = Installed()  # This is set before the first controller starts.
         self.manifest: Manifest | None = None
         self.error: UserError | MachineFault | None = None
@@ -81,15 +81,15 @@ class PartCollection:
             self._shared.tasks.start(self._collect())
 
     @property
-    def waiting_controller(self) -> ControllerProcess | None:
-        """The first controller, once it has said that early workers may start."""
+    def host_of_early_workers(self) -> ControllerProcess | None:
+        """The first controller, from the moment when it says that early workers may start."""
         return next((process for process in self._processes[:1] if process.configured), None)
 
     def start_over(self) -> Steps[None]:
         """End the controller, forget its manifest, and collect again."""
         controller = self.give_up_controller()
         assert controller
-        self.manifest, self.is_done = None, False
+        self.manifest, self.is_done, self.has_started_over = None, False, True
         controller.end(End("interrupt"))
         yield lambda: controller.exited
         yield from self._collect()
@@ -274,8 +274,10 @@ class PartCollection:
         is_first = not self._processes
         has_workers = bool(order.workers) and order.only_files is None
         is_ordinary = not (plan.has_several_pytests or plan.replay or plan.carried)
-        is_timed = plan.estimates(self.job.hardware.name).imports(self.job.suite.name) > 0
-        return is_first and has_workers and is_ordinary and is_timed
+        is_allowed = plan.estimates(self.job.hardware.name).allows_early_workers(
+            self.job.suite.name
+        )
+        return is_first and has_workers and is_ordinary and is_allowed
 
     def _answer_of(self, process: ControllerProcess) -> Steps[Manifest | KnownOutcome]:
         """Return a controller's manifest, or the outcome of the file whose import ended it.

@@ -236,21 +236,24 @@ class Dispatch:
         """The devices and conditions under which `devices="auto"` measures this part's tests."""
         return setting_here(self._shared.plan.project, self.placement, self.part)
 
+    def has_fewer_devices(self, kind: WorkerKind) -> bool:
+        """Return whether such a worker sees fewer devices than the controller. Ranks never do."""
+        seen = kind.width // self.placement.nodes_here(self.part.nodes)
+        return not self.part.ranks and seen < seen_at_collection(self.placement)
+
     def work_for(self, worker: str, chunk: Chunk) -> Work:
         """Return the first message to a worker that is started for this chunk."""
         batch, kind = chunk.batch, chunk.batch.kind
         only_files = None
         if not kind.reusable:
             only_files = frozenset(routed.test.file for routed in batch.tests)
-        seen = kind.width // self.placement.nodes_here(self.part.nodes)
         work = Work(
             self.collection.run,
             worker,
             alone=self.collection.controller is None,
             only_files=only_files,
             crashed=self.failed_starts.files_to_skip(kind.width),
-            # Ranks collected with the same number of devices as they run with.
-            fewer_devices=not self.part.ranks and seen < seen_at_collection(self.placement),
+            fewer_devices=self.has_fewer_devices(kind),
             auto=self.claim_of(kind).auto,
             seed=self._seed_for(batch.tests[chunk.start].test.id) if batch.tests else "",
         )

@@ -6,20 +6,18 @@ Each takes a real lease, for a placeholder chunk that has no tests. There are fo
 1. The controller loads its conftests and waits, since workers inherit what these set.
 2. The early workers load theirs. Only then does the controller go on, so that a conftest which
    empties a folder as pytest starts cannot disturb its collection.
-3. All of them collect. If the controller may have missed a test because of that, or a worker lacks
-   something that it would have had later, the part starts over with no early worker.
+3. All of them collect. If their imports may have disturbed each other, or a worker lacks something
+   that it would have had later, the part starts over with no early worker. The timings remember it.
 4. The placeholders end, and the policy uses or retires the workers like any others that are idle.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 from nox_tiers.host.processes.orders import End
 from nox_tiers.plan.guessing import guess_tests
 from nox_tiers.plan.selecting import Router
-from nox_tiers.project.paths import file_of
 from nox_tiers.run.controller import ControllerProcess
 from nox_tiers.run.dispatch import Dispatch
 from nox_tiers.run.early_worker import EarlyWorker
@@ -33,8 +31,8 @@ def collect_beside_workers(
 ) -> Steps[None]:
     """Wait until the part's collection is done, and meanwhile start workers if that pays."""
     collection = dispatch.collection
-    yield lambda: collection.waiting_controller or collection.is_done
-    if not (controller := collection.waiting_controller):
+    yield lambda: collection.host_of_early_workers or collection.is_done
+    if not (controller := collection.host_of_early_workers):
         return
     tests = guess_tests(
         shared.plan, router, dispatch.placement, dispatch.part, collection.installed
@@ -44,7 +42,7 @@ def collect_beside_workers(
     workers = [
         worker for worker in scheduler.workers_of(dispatch) if isinstance(worker, EarlyWorker)
     ]
-    yield lambda: all(worker.is_configured or worker.exited for worker in workers)
+    yield lambda: all(worker.has_begun_to_collect or worker.exited for worker in workers)
     controller.proceed()
     yield lambda: controller.collected or controller.is_ending
     if controller.collected:
@@ -57,6 +55,7 @@ def collect_beside_workers(
         shared.out.note(
             f"{dispatch.job.key} was collected again, with no worker beside it: {doubt}"
         )
+        dispatch.forget_early_deaths()  # Starting early is their probable cause.
         _end(workers)
         yield lambda: collection.is_done and all(worker.exited for worker in workers)
         yield from collection.start_over()
@@ -79,15 +78,19 @@ def _reason_to_start_over(controller: ControllerProcess, workers: Sequence[Early
     if controller.collected.has_new_xdist_hooks:
         return "a conftest that pytest loads only as it collects has hooks that set up workers"
     manifest = controller.collected.manifest
-    counts = Counter(test.file for test in manifest.tests)
-    counts.update(map(file_of, manifest.deselected))
+    to_run = {test.identity for test in manifest.tests if not test.skipped}
     set_later = {name for name, _ in manifest.env.items() - controller.configured.env.items()}
-    for found in filter(None, (worker.found for worker in workers)):
-        for file, count in found.tests_by_file.items():
-            if count > counts[file]:
-                return f"a worker found more tests in {file} than the controller did"
-        if missing := set_later - found.variables:
+    for worker in workers:
+        if missing := set_later - worker.own_variables:
             return f"a conftest set {min(missing)} only in the controller, as it collected"
+        if not worker.found:
+            continue
+        if extra := worker.found.to_run - to_run:
+            return f"{min(extra)} was skipped or missing in the controller, but not in a worker"
+        # With fewer devices, a test may well skip. plugin/comparison.py then gives it more.
+        lacking = to_run - worker.found.to_run
+        if lacking and not worker.dispatch.has_fewer_devices(worker.slot.kind):
+            return f"{min(lacking)} was skipped or missing in a worker, but not in the controller"
     return ""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nox_tiers.host.processes.orders import Exited
 from nox_tiers.plan.scheduling.state import Slot
 from nox_tiers.run import messages as m
 from nox_tiers.run.pytest_worker import PytestWorker
@@ -13,44 +14,57 @@ class EarlyWorker(PytestWorker):
 
     def __init__(self, shared: Shared, name: str, slot: Slot) -> None:
         super().__init__(shared, name, slot)
-        self.is_configured = False  # It has loaded its conftests, and has begun to collect.
+        self.has_begun_to_collect = False
         self.found: m.Found | None = None
+        self._was_never_needed = False
+
+    @property
+    def own_variables(self) -> set[str]:
+        """The variables for which it would not use an inherited value, even if it had one."""
+        return {*self._variables(), *(self.found.variables if self.found else ())}
+
+    @property
+    def _is_waiting(self) -> bool:
+        return self.found is not None and self._work.is_early and not self.is_ending
 
     def _start_with_lease(self) -> None:
         # The controller is waiting, and the policy has already given this worker a turn to import.
         self._shared.processes.start(self, is_importing=True)
 
     def _launch(self) -> None:
-        controller = self.dispatch.collection.waiting_controller
+        controller = self.dispatch.collection.host_of_early_workers
         assert controller
         assert controller.configured
         controller.stay_controller()
         self._work = m.Work(self.dispatch.collection.run, self.name, alone=False, is_early=True)
-        self._start_new_process(
-            controller, controller.configured.env, controller.configured.uncaptured
-        )
+        inherited, uncaptured = controller.configured
+        self._start_new_process(controller, inherited, uncaptured)
         self._enter("starting")
 
     def hear(self, message: object) -> None:
-        self.is_configured |= isinstance(message, m.Collecting)
+        self.has_begun_to_collect |= isinstance(message, m.Collecting)
         if isinstance(message, m.Found):
             self.found, self.is_importing = message, False
             self.allow(None)
+            self._show_activity(None)  # Later runs must not take the wait for part of a start.
         else:
             super().hear(message)
 
     def take_chunk(self) -> None:
         super().take_chunk()
-        if self.found and self._work.is_early:
+        if self._is_waiting:
             assert self.slot.chunk
             self._first_chunk = self.slot.chunk
             self._send_the_rest()
             self._enter("starting")
 
     def retire(self) -> None:
-        """If the worker was never needed, let its session end in the usual way, with no test."""
-        is_waiting = self.found and self._work.is_early and not self.is_ending
-        if is_waiting and self.dispatch.has_begun and not self.dispatch.stopped:
+        """Let a worker that was never needed end its session in the usual way, with no test.
+
+        A worker that is still starting would be interrupted, and pytest-cov would call it failed.
+        """
+        if self._is_waiting and self.dispatch.has_begun and not self.dispatch.stopped:
+            self._was_never_needed = True
             self._send_the_rest()
             self._enter("idle")
         super().retire()
@@ -58,3 +72,8 @@ class EarlyWorker(PytestWorker):
     def _send_the_rest(self) -> None:
         self._work = self.dispatch.work_for(self.name, self._first_chunk)
         self.send(self._work)
+
+    def _judge_exit(self, exited: Exited) -> None:
+        # Hooks may object to a session with no test, which only our wrong guess has caused.
+        if not self._was_never_needed:
+            super()._judge_exit(exited)

@@ -233,7 +233,7 @@ class Collected(NamedTuple):
 class Found(NamedTuple):
     """What an early worker has collected."""
 
-    tests_by_file: Mapping[str, int]  # This counts deselected tests too.
+    to_run: frozenset[str]  # These are the identities of the selected tests that no mark skips.
     variables: frozenset[str]  # Its conftests and imports have set these.
 
 

@@ -124,6 +124,7 @@ class PartRun:
             outside=dict(manifest.outside),
             by_usage=share.by_usage,
             installed=manifest.installed,
+            started_over=self.collection.has_started_over,
         )
         scoreboard.expect(selected, manifest.maxfail)
         self._shared.out.put(Verbosity(scoreboard.key, manifest.verbosity))

@@ -74,4 +74,4 @@ def test_a_test_that_the_controller_missed_beside_its_workers_still_runs(project
     run = project.run()
     assert run.returncode == 1
     assert run.row("test_case[2]")["outcome"] == "failed"
-    assert "a worker found more tests in tests/test_c.py" in run.output
+    assert "test_case[2] was skipped or missing in the controller" in run.output

@@ -4,10 +4,13 @@ import pytest
 from support.coordinating import LEAVES, OUT_OF_MEMORY, PASSED, RAM, Run, only, plan_of
 
 from nox_tiers.host.processes.orders import Exited
-from nox_tiers.plan.manifest import Demand, Manifest
+from nox_tiers.host.processes.resources import Resources
+from nox_tiers.plan.estimates import Estimates
+from nox_tiers.plan.manifest import Demand, Manifest, Traits
 from nox_tiers.plan.manifest import Test as Collected
 from nox_tiers.plan.scheduling.state import Others
 from nox_tiers.plan.timings.format import FileTimings, HardwareTimings, Timings
+from nox_tiers.plan.timings.learning import absorb_result
 from nox_tiers.project.specs import PytestSpec, SuiteSpec
 from nox_tiers.results.result import Note
 from nox_tiers.run import commands as c
@@ -16,23 +19,26 @@ from nox_tiers.run import messages as m
 from nox_tiers.units import GIB
 
 FILES = ["tests/test_a.py", "tests/test_b.py"]
+NO_TRAITS = Traits()
 WORKERS = ["gw0", "gw1"]
 CONFIGURED = m.Configured({"RUN": "7"}, uncaptured=False)
-FOUND = m.Found(dict.fromkeys(FILES, 1), frozenset())
+FOUND = m.Found(frozenset(f"{file}::test_it" for file in FILES), frozenset())
 
 
-def timed_run(devices=1, seconds=60, request=None, **settings):
+def timed_run(devices=1, seconds=60, request=None, gpus=2, **settings):
     """Return a run on two cards, whose two files have timings."""
     files = {file: FileTimings(tests={"test_it": seconds}, devices=devices) for file in FILES}
     timings = Timings(hardware={"local": HardwareTimings({"s": 5}, files, {"s": 5})})
     suite = SuiteSpec("s", parts=(PytestSpec(("tests",)),), **settings)
-    run = Run(plan_of([suite], gpus=2, learned=timings, request=request))
+    run = Run(plan_of([suite], gpus=gpus, learned=timings, request=request))
     run.play(e.Tick(RAM))
     return run
 
 
-def collected(devices=1, env=CONFIGURED.env, **fields):
-    tests = tuple(Collected(f"{file}::test_it", file, Demand(devices)) for file in FILES)
+def collected(devices=1, env=CONFIGURED.env, traits=NO_TRAITS, **fields):
+    tests = tuple(
+        Collected(f"{file}::test_it", file, Demand(devices), traits=traits) for file in FILES
+    )
     return m.Collected(Manifest(tests, env=env), hosts=True, seen=m.Seen(), **fields)
 
 
@@ -88,6 +94,7 @@ def test_workers_start_with_a_lease_and_then_run_the_tests():
         {"exclusive": "host"},
         {"seconds": 0.1},
         {"request": {"pytest_args": ("-k", "test_a")}},
+        {"request": {"pytest_args": ("-m", "slow")}},
     ],
     ids=str,
 )
@@ -110,21 +117,23 @@ def test_workers_that_were_guessed_wrongly_end_their_sessions_and_make_way():
     commands = run.says("p1", collected(devices=2))
     assert sent(m.Finish, commands) == WORKERS
     assert not only(c.Stop, commands)
-    run.says("gw0", m.Ready(), *LEAVES)
+    run.says("gw0", m.Ready(), m.TornDown(""), m.Done(1, 0), Exited(0))  # A hook objects.
     assert launched(run.says("gw1", m.Ready(), *LEAVES)) == ["gw2"]
     runs_its_test(run, "gw2")
     run.says("gw2", *PASSED, m.ChunkDone(()), *LEAVES)
     assert run.outcomes() == [("passed", 1)] * 2
+    assert run.result().status == "passed"
 
 
 @pytest.mark.parametrize(
     ("answer", "reason"),
     [
-        (m.Collected(Manifest(), hosts=True), "a worker found more tests in tests/test_a.py"),
+        (m.Collected(Manifest(), hosts=True), "test_a.py::test_it was skipped or missing"),
+        (collected(traits=Traits(skip="no data")), "skipped or missing in the controller"),
         (collected(env={"RUN": "7", "LATE": "1"}), "a conftest set LATE only in the controller"),
         (collected(has_new_xdist_hooks=True), "has hooks that set up workers"),
     ],
-    ids=["missed test", "variable", "hook"],
+    ids=["missed test", "skipped test", "variable", "hook"],
 )
 def test_in_any_doubt_the_part_is_collected_again_alone(answer, reason):
     run = with_workers_waiting()
@@ -136,13 +145,48 @@ def test_in_any_doubt_the_part_is_collected_again_alone(answer, reason):
     assert not order.waits_for_workers
     assert launched(run.says("p2", collected())) == ["gw2", "gw3"]
 
+    timings = Timings(hardware={"local": HardwareTimings({"s": 5}, {}, {"s": 5})})
+    assert Estimates(timings, hardware="local").allows_early_workers("s")
+    absorb_result(timings, run.result())
+    assert not Estimates(timings, hardware="local").allows_early_workers("s")
+
+
+@pytest.mark.parametrize(("gpus", "starts_over"), [(2, False), (0, True)])
+def test_only_fewer_devices_excuse_a_test_that_a_worker_skips(gpus, starts_over):
+    run = timed_run(gpus=gpus)
+    run.says("p1", CONFIGURED)
+    for worker in WORKERS:
+        run.says(worker, m.Collecting(FILES[0], 0), m.Found(frozenset(), frozenset()))
+    assert bool(only(c.Stop, run.says("p1", collected()))) == starts_over
+
+
+def test_workers_that_died_for_lack_of_a_late_hook_fail_no_test():
+    run = timed_run()
+    run.says("p1", CONFIGURED)
+    for worker in WORKERS:
+        run.says(worker, m.Collecting(FILES[0], 0), Exited(3))
+    run.says("p1", collected(has_new_xdist_hooks=True), Exited(-2))
+    run.says("p2", collected())
+    for worker in ("gw2", "gw3"):
+        runs_its_test(run, worker)
+    assert [row.outcome for row in run.result().tests] == ["passed"] * 2
+
+
+def test_a_worker_that_waits_is_not_taken_for_one_whose_tests_need_no_core():
+    run = with_workers_waiting()
+    for _ in range(5):
+        run.waits(1)
+        run.play(e.UsageSeen(dict.fromkeys(WORKERS, Resources())))
+    assert [run.coordinator._scheduler.worker(name).slot.cores for name in WORKERS] == [1, 1]
+
 
 def test_a_variable_that_each_process_sets_for_itself_is_no_doubt():
     run = timed_run()
     run.says("p1", CONFIGURED)
     for worker in WORKERS:
         run.says(worker, m.Collecting(FILES[0], 0), FOUND._replace(variables=frozenset({"LATE"})))
-    assert sorted(sent(m.Work, run.says("p1", collected(env={"RUN": "7", "LATE": "1"})))) == WORKERS
+    answer = collected(env={"RUN": "7", "LATE": "1", "MASTER_PORT": "29500"})
+    assert sorted(sent(m.Work, run.says("p1", answer))) == WORKERS
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,8 @@ class HardwareTimings:
     files: dict[str, FileTimings] = field(default_factory=dict)
     # For each suite, this is the share of `starts` that comes before any fixture.
     imports: dict[str, float] = field(default_factory=dict)
+    # These suites get no early workers, since a run that had some had to collect again.
+    collected_alone: list[str] = field(default_factory=list)
 
 
 @dataclass
