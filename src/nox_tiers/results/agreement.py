@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import PurePosixPath
 
 from nox_tiers.results.conditions import (
     Aspect,
@@ -30,7 +31,8 @@ def arguments_of(run: RunInfo) -> tuple[str, ...]:
 def conditions_by_part(runs: Sequence[Run]) -> list[dict[PartKey, Conditions]]:
     """Return the conditions of each part, for each run.
 
-    A file that any of the runs wrote is their output, so it is not counted as a condition.
+    A file that any of the runs wrote is not counted, so a test's output cannot make an earlier
+    failure look outdated. `disagreements` is stricter.
     """
     written = {entry for run in runs for entry in run.written}
     by_run = []
@@ -49,12 +51,19 @@ def conditions_by_part(runs: Sequence[Run]) -> list[dict[PartKey, Conditions]]:
     return by_run
 
 
-def _of_whole_run(info: RunInfo, written: Collection[str]) -> Conditions:
-    folders = tuple(entry for entry in written if entry.endswith("/"))
+def _created_by(run: Run) -> set[str]:
+    """Return the files, and the crowded folders, that did not exist when the run began."""
+    at_start = run.info.data or {}
+    folders = {f"{folder}/" for entry in at_start for folder in PurePosixPath(entry).parents}
+    return set(run.written).difference(at_start, folders)
+
+
+def _of_whole_run(info: RunInfo, outputs: Collection[str]) -> Conditions:
+    folders = tuple(entry for entry in outputs if entry.endswith("/"))
     data = info.data and {
         entry: digest
         for entry, digest in info.data.items()
-        if entry not in written and not entry.startswith(folders)
+        if entry not in outputs and not entry.startswith(folders)
     }
     return Conditions(info.code, data, arguments_of(info))
 
@@ -66,12 +75,14 @@ def disagreements(runs: Sequence[Run]) -> Iterator[str]:
     steps = [run.info for run in runs if run.info.step and run.info.commit]
     if len({info.commit for info in steps}) > 1 and len({info.code for info in steps}) > 1:
         yield _describe_other_code(steps)
-    written = {entry for run in runs for entry in run.written}
+    # A file that only changed during a run still counts: someone may have edited it after a test
+    # had read it.
+    created = {entry for run in runs for entry in _created_by(run)}
     local_runs: list[tuple[RunInfo, Conditions]] = []
     by_job: dict[Hashable, list[tuple[RunInfo, Conditions]]] = {}
     by_part: dict[PartKey, list[tuple[RunInfo, Conditions]]] = {}
     for run, of_parts in zip(runs, conditions_by_part(runs), strict=True):
-        of_run = run.info, _of_whole_run(run.info, written)
+        of_run = run.info, _of_whole_run(run.info, created)
         if not run.info.step:
             local_runs.append(of_run)
         for job in run.info.jobs:

@@ -271,3 +271,21 @@ def test_a_folder_that_is_missing_cut_short_or_garbled_is_never_green(tmp_path):
     assert read_folder(tmp_path).status == "interrupted"
     file.write_text("".join([*before, end]))
     assert read_folder(tmp_path).status == "error"
+
+
+@pytest.mark.parametrize(
+    ("at_start", "written", "later", "status"),
+    [
+        ({}, "out.txt", {"out.txt": "1"}, "passed"),
+        ({}, "out/", {"out/": "1"}, "passed"),
+        ({"golden.json": "1"}, "golden.json", {"golden.json": "1"}, "passed"),
+        ({"golden.json": "1"}, "golden.json", {"golden.json": "2"}, "error"),
+        ({"golden.json": "1"}, "golden.json", {}, "error"),
+        ({"data/": "1"}, "data/", {"data/": "2"}, "error"),
+        ({"data/a/golden.json": "1"}, "data/", {"data/": "2"}, "error"),
+    ],
+)
+def test_shards_may_differ_only_in_files_that_a_run_created(at_start, written, later, status):
+    run = info(1, num_shards=2, data=at_start)
+    first = judge_events([run, *events(run, {A: "passed"}), Ended(1, written=(written,))])
+    assert merged(first, {B: "passed"}, shard_id=1, num_shards=2, data=later).status == status
