@@ -27,6 +27,11 @@ _KINDS = ("wait", "waiter", "block", "input", "trigger", "command", "commands", 
 _SYNONYMS = {"waiter": "wait", "manual": "block"}
 # This finds the agent's `pipeline upload`, also as a list of words, and our `pipeline -- --upload`.
 _UPLOAD = re.compile(r"""pipeline[\s\\"',]+(?:upload|--\s.*--upload)\b""")
+_INTERPRETER = re.compile(r"(?:.*/)?(?:sh|bash|python[\d.]*)")
+# These words may stand before the file that is run: keywords, wrappers, options and variables.
+_BEFORE_A_SCRIPT = re.compile(
+    r"source|[.{!]|if|then|else|do|exec|env|sudo|time|timeout|[\d.]+[smh]?|-.*|pipefail|\w+=.*"
+)
 _SCRIPT_BYTES = 1 << 20  # A larger file is not taken for a script.
 
 
@@ -147,16 +152,33 @@ def _linked(
 
 
 def _uploads_steps(step: Step, checkout: Path) -> bool:
-    """Return whether the step's command, or a file that the command names, uploads a pipeline."""
+    """Return whether the step's command, or a file that the command runs, uploads a pipeline."""
     written = step.get("command") or step.get("commands") or step.get("script") or ""
     command = "\n".join(map(str, written)) if isinstance(written, list) else str(written)
     texts = [command]
-    for word in set(re.findall(r"[\w./-]+", command)):
+    for word in set(_programs_of(command)):
         with suppress(OSError):
             file = checkout / word
             if not word.startswith("/") and file.is_file() and file.stat().st_size < _SCRIPT_BYTES:
-                texts.append(file.read_text(errors="replace"))
+                texts.append(_without_comment_lines(file.read_text(errors="replace")))
     return any(map(_UPLOAD.search, texts))
+
+
+def _programs_of(script: str) -> Iterator[str]:
+    """Yield the first word of each command, and each word that a shell or Python is to run."""
+    lines = _without_comment_lines(script).replace("\\\n", " ")
+    for command in re.split(r"[\n;&|()`]", lines):
+        expects_program = True
+        for word in re.sub(r"[\"']", "", command).split():
+            if _INTERPRETER.fullmatch(word):
+                expects_program = True
+            elif expects_program and not _BEFORE_A_SCRIPT.fullmatch(word):
+                yield word
+                expects_program = False
+
+
+def _without_comment_lines(script: str) -> str:
+    return "\n".join(line for line in script.splitlines() if not line.lstrip().startswith("#"))
 
 
 def ancestors_among(

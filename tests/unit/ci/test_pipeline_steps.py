@@ -125,13 +125,23 @@ def test_the_verdict_waits_for_raw_steps_but_never_for_a_person_or_for_itself(pr
         ({"command": "nox -s pipeline -- --tier l3 --upload"}, True),
         ({"command": "./ci/more.sh"}, True),
         ({"command": "python ci/more.py --all"}, True),
+        ({"command": "make && A='1' timeout 5m ci/more.sh"}, True),
+        ({"commands": ["make", ". ci/more.sh"]}, True),
+        ({"command": "/bin/bash -euo pipefail 'ci/more.sh'"}, True),
+        ({"command": "uv run python3 -u ci/more.py"}, True),
+        ({"command": "make more  # pipeline upload"}, True),
         ({"command": "python ci/pipeline.py --upload " + "x" * 300}, False),
+        ({"command": "shellcheck \\\n  ci/more.sh"}, False),
+        ({"command": "python -m ruff check . ci/more.py"}, False),
+        ({"commands": ["# sh ci/more.sh", "make"]}, False),
+        ({"command": "sh ci/lint.sh"}, False),
     ],
 )
 def test_a_step_that_uploads_steps_is_known_by_its_command_or_its_script(project, step, uploads):
     project.write("ci/more.sh", "buildkite-agent pipeline \\\n  upload more.yml")
     project.write("ci/more.py", 'run(["buildkite-agent", "pipeline", "upload"])')
     project.write("ci/pipeline.py", "upload(wheel)")
+    project.write("ci/lint.sh", "true\n  # This runs before the pipeline upload.\nyamllint .")
     [raw] = plan_of(pipeline(project, f"Step({step})", 'suite("a")')).raw
     assert raw.uploads_steps == uploads
 

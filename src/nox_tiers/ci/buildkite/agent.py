@@ -30,7 +30,9 @@ _BY_STATE: dict[str, State] = {
 # The agent has one exit status for all errors, so only its words show that the service was down.
 _OUTAGE = re.compile(
     r"\b(?:429|5\d\d) [A-Z]|dial tcp|i/o timeout|deadline exceeded|connection reset|Client\.Timeout"
+    r"|TLS handshake timeout|: (?:unexpected )?EOF$"
 )
+_NO_SUCH_STEP = re.compile(r"(?:^|: )404\b|\bno step found|\bstep\b[^:]* not found", re.IGNORECASE)
 
 
 def is_retry() -> bool:
@@ -53,9 +55,14 @@ def _call(*args: str, text: str = "", seconds: float = 600) -> subprocess.Comple
         raise MachineFault(
             f"buildkite-agent {args[0]} failed: {error}; in a container, mount the agent's binary"
         ) from None
-    if done.returncode and _OUTAGE.search(done.stderr.strip().rpartition("\n")[2]):
+    if done.returncode and _OUTAGE.search(_last_error(done)):
         raise MachineFault(f"buildkite-agent could not reach Buildkite:\n{done.stderr[-2000:]}")
     return done
+
+
+def _last_error(done: subprocess.CompletedProcess[str]) -> str:
+    """Return the line with which the agent gave up. Earlier lines are about earlier tries."""
+    return done.stderr.strip().rpartition("\n")[2]
 
 
 def upload(pipeline: str) -> None:
@@ -87,13 +94,17 @@ def remove_annotation(context: str) -> None:
 def state_of(step: str) -> State:
     """Return the state of the step with this key. It is "unknown" if Buildkite does not say.
 
-    An outage raises a MachineFault instead, since a step that has failed could then be taken for
-    one that is held or skipped.
+    Any error but "not found" raises a MachineFault, since a step that has failed could otherwise
+    be taken for one that is held or skipped.
     """
 
     def get(attribute: str) -> str:
         done = _call("step", "get", attribute, "--step", step, seconds=PATIENCE_SECONDS)
-        return "" if done.returncode else done.stdout.strip()
+        if not done.returncode:
+            return done.stdout.strip()
+        if _NO_SUCH_STEP.search(_last_error(done)):
+            return ""
+        raise MachineFault(f"buildkite-agent could not get the step {step}:\n{done.stderr[-2000:]}")
 
     if (state := get("state")) != "finished":
         return _BY_STATE.get(state, "unknown")
