@@ -143,14 +143,19 @@ def _is_never_assigned(declaration: Declaration) -> bool:
     if is_part_of_suite or not re.match(call, line.lstrip()):
         return False
     # An indented call may be the body of a loop, or else only an item of a list.
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    nodes = ast.walk(_parsed(file))
     return any(isinstance(node, ast.Expr) and node.lineno == number for node in nodes)
+
+
+def _parsed(file: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(file)))
 
 
 def _variable_lost_by(declaration: Declaration, variables: Mapping[str, object]) -> str | None:
     """Return the suite's variable, if a loop or a copied line has given it to another suite.
 
-    Those tests would never run. But a suite may be replaced on purpose, as under an `if`.
+    Those tests would never run. But a suite may be replaced on purpose, as under an `if`. And a
+    module that reads the variable in the meantime has had its chance to keep the suite.
     """
     line = linecache.getline(*declaration._origin)
     assignment = re.match(r"\s*(\w+) *= *(\w+\.)?Suite\(", line)
@@ -161,7 +166,28 @@ def _variable_lost_by(declaration: Declaration, variables: Mapping[str, object])
         return None
     is_in_loop = other._origin == declaration._origin
     is_copy = line == line.lstrip() and linecache.getline(*other._origin).startswith(assignment[0])
-    return assignment[1] if is_in_loop or is_copy else None
+    if not (is_in_loop or is_copy):
+        return None
+    file, number = declaration._origin
+    module = _parsed(file)
+    _, next_number = other._origin
+    meantime = _lines_of_loop(module, number) if is_in_loop else range(number + 1, next_number)
+    return None if _reads(module, assignment[1], meantime) else assignment[1]
+
+
+def _lines_of_loop(module: ast.Module, number: int) -> range:
+    """Return the line numbers of the innermost loop around a line, or none if it is in no loop."""
+    loops = (node for node in ast.walk(module) if isinstance(node, ast.For | ast.While))
+    spans = (range(loop.lineno, (loop.body[-1].end_lineno or 0) + 1) for loop in loops)
+    return min((span for span in spans if number in span), key=len, default=range(0))
+
+
+def _reads(module: ast.Module, variable: str, lines: range) -> bool:
+    names = (node for node in ast.walk(module) if isinstance(node, ast.Name))
+    return any(
+        name.id == variable and isinstance(name.ctx, ast.Load) and name.lineno in lines
+        for name in names
+    )
 
 
 @contextmanager

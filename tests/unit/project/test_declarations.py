@@ -132,6 +132,8 @@ def test_all_mistakes_come_at_once_in_the_order_written(project):
         'for name in ["a"]:\n    Suite(\n        name,\n    )',
         'for name in "ab":\n    suite = Suite(name)',
         'suite = Suite("a")\nsuite = Suite("b")',
+        'suite = Suite("a")\nsuite = Suite("b")\nsuites = [suite]',
+        'for _ in "x":\n    for name in "ab":\n        suite = Suite(name)\n    suites = [suite]',
     ],
 )
 def test_a_declaration_that_no_variable_has_is_not_silently_dropped(project, text):
@@ -148,6 +150,8 @@ def test_a_declaration_that_no_variable_has_is_not_silently_dropped(project, tex
         'from dataclasses import replace\nsuite = Suite("a")\nsuite = replace(suite, name="b")',
         'suites = [\n    Suite("a"),\n    Suite("b"),\n][1:]',
         'suites = []\nfor name in "b":\n    suite = Suite(name)\n    suites.append(suite)',
+        's = []\nfor n in "ab":\n    suite = Suite(n)\n    if n == "b":\n        s += [suite]',
+        'suite = Suite("a")\nkept = [suite] if False else []\nsuite = Suite("b")',
     ],
 )
 def test_a_declaration_may_be_dropped_on_purpose(project, text):
