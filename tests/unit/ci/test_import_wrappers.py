@@ -40,6 +40,12 @@ def test_one_limit_over_several_lines_counts_once(translate):
     assert (paths(script), script.seconds) == ([["a"], ["b"], ["c"]], 120)
 
 
+def test_a_timeout_of_zero_is_no_limit(translate):
+    script = translate("timeout 0 pytest a\ntimeout 1m pytest b")
+    assert (paths(script), bool(script.seconds)) == ([["a"], None], False)
+    assert translate("timeout 1m bash -c 'timeout 0s pytest a'").seconds == 60
+
+
 def test_an_inner_shell_keeps_its_variables_to_itself(translate):
     script = translate("bash -c 'export A=1; pytest a'\npytest b")
     assert [line.env for line in script.parts] == [{"A": "1"}, {}]

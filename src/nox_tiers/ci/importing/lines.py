@@ -171,10 +171,11 @@ class Shell:
                 self.env = self.env | {name: value}
                 assignments.append(words[0].written)
             elif timeout := wrappers.time_limit(words):
-                if self.limit:
-                    raise NotAPart("it has one time limit within another")
                 seconds, length = timeout
-                self.limit = Limit(self.statement, seconds)
+                if seconds:  # `timeout 0` sets no limit.
+                    if self.limit:
+                        raise NotAPart("it has one time limit within another")
+                    self.limit = Limit(self.statement, seconds)
             elif found := wrappers.launcher_of(words, self.root, self.cwd):
                 if self.launcher:
                     raise NotAPart("it has one launcher within another")
