@@ -76,8 +76,8 @@ def _job(job: _Facts, name: str) -> Iterator[str]:
         yield f"- {unmeasured:,} with all devices, until they pass on real ones and are measured"
     if by_usage := job["by_usage"]:
         verb = "would be left out" if by_usage["is_shadow"] else "left out"
-        saved = show_duration(by_usage["held_seconds"])
-        yield f"- {len(by_usage['held']):,} {verb}, which saves {saved}: {UNREACHED}"
+        left_out, saved = by_usage["held"], show_duration(by_usage["held_seconds"])
+        yield f"- {len(left_out):,} {verb}, which saves {saved}: {UNREACHED}"
     selected = Counter(by_usage["reasons"].values()).most_common() if by_usage else ()
     for reasons in (
         [f"{count:,} selected: {why}" for why, count in selected],

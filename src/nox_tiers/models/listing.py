@@ -89,7 +89,8 @@ def problems_in(snapshot: Path, files: Iterable[ListedFile], *, hashes: bool = F
 def problem_with(path: Path, file: ListedFile, *, hashes: bool = False) -> str | None:
     """Return how the file on disk differs from its entry in the listing, if it does.
 
-    Without `hashes`, it is hashed only if its size is unknown, or it is a small file of git's.
+    Without `hashes`, the file is hashed only if the size that it should have is unknown, or if it
+    is small and the model's repository keeps it in git itself, and not in LFS.
     """
     if not path.is_file():
         return f"{file.name} is missing"

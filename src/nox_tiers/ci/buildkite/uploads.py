@@ -1,4 +1,4 @@
-"""Prepares steps for an upload: checks limits, cuts pages, makes groups, and writes YAML."""
+"""Checks Buildkite's limits, splits steps into uploads that fit, groups them, and writes YAML."""
 
 from __future__ import annotations
 

@@ -63,9 +63,9 @@ def keep_wanted(plan: Plan) -> tuple[Plan, Changes | None]:
     project, request = plan.project, plan.request
     all_jobs = [placed.job for placed in plan.placements]
     jobs, last_failed = _narrowed(all_jobs, project, request)
-    left_out: list[str] = []
+    not_run: list[str] = []
     if last_failed or is_narrowed(request):
-        jobs, left_out = with_what_comes_first(project, all_jobs, jobs)
+        jobs, not_run = with_what_comes_first(project, all_jobs, jobs)
     changes, held = None, {}
     if (base := request.changed) is not None:
         bases = [base, f"origin/{base}"] if base else USUAL_BASES
@@ -74,7 +74,7 @@ def keep_wanted(plan: Plan) -> tuple[Plan, Changes | None]:
     plan = replace(
         with_jobs(plan, (job for job in jobs if job not in held)),
         last_failed=last_failed,
-        held=(*(f"{job.key}: {reason}" for job, reason in held.items()), *left_out),
+        held=(*(f"{job.key}: {reason}" for job, reason in held.items()), *not_run),
         held_jobs=tuple(job.key for job in held),
     )
     return plan, changes

@@ -41,7 +41,7 @@ class MachineTime:
     code: str
     suite: str
     hardware: str
-    seconds: float  # This suite's share of the run's time.
+    seconds: float  # The run's time is divided among its suites, by how long their processes ran.
     gpus: int
 
 

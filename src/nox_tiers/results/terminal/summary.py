@@ -107,7 +107,9 @@ def _log_of(row: Row, folder: Path) -> Path | None:
 
 def _logs_of_gang(row: Row, folder: Path) -> Path | None:
     """Return a pattern for the logs of the further members of the row's worker, if it had any."""
-    for name in (log_of_job(row.run, row.worker), row.worker) if row.worker else ():
+    if not row.worker:
+        return None
+    for name in (log_of_job(row.run, row.worker), row.worker):
         if any((folder / "logs" / f"{name}-{kind}1.log").exists() for kind in ("rank", "node")):
             return folder / "logs" / f"{name}-*.log"
     return None
