@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 from suite import ENGINE
 
@@ -114,36 +115,37 @@ def cores(options):
         with (root / "conftest.py").open("a") as conftest:
             conftest.write(CLAIMS)
         timed("compiling", root, [options.python, "-m", "pytest", "--collect-only", "tests"])
-        whole = best_of_pytest(options, root, ["tests"])
-        run_nox(options, root, "with no timings", whole)
-        run_nox(options, root, "with timings", whole)
+        first = run_nox(options, root, "with no timings")
+        whole = race(options, root, "with timings", ["tests"])
+        print(f"  with no timings, once: {first / whole:.2f} x")
         if options.file:
-            one_file = best_of_pytest(options, root, [options.file])
-            run_nox(options, root, "on one file", one_file, options.file)
+            race(options, root, "on one file", [options.file], options.file)
         if options.edit:
             narrowed_by_usage(options, root)
 
 
-def best_of_pytest(options, root, paths):
+def race(options, root, label, paths, *arguments):
+    """Alternate nox-tiers with the better of one pytest and xdist. Return the median of that one."""
     pytest = [options.python, "-m", "pytest", "-q", *paths, *options.arguments]
     count = len(os.sched_getaffinity(0))
-    return min(
-        timed("one pytest", root, pytest),
-        timed(f"pytest -n {count}", root, [*pytest, f"-n{count}"]),
-    )
+    peers = {"one pytest": pytest, f"pytest -n {count}": [*pytest, f"-n{count}"]}
+    seconds, better = min((timed(name, root, peers[name]), name) for name in peers)
+    theirs, ours = [seconds], [run_nox(options, root, label, *arguments)]
+    for _ in range(options.repeats - 1):
+        theirs.append(timed(better, root, peers[better]))
+        ours.append(run_nox(options, root, label, *arguments))
+    print(f"  {label}: {median(ours) / median(theirs):.2f} x {better}, {median(theirs):.1f} s")
+    return median(theirs)
 
 
-def run_nox(options, root, label, best, *arguments):
+def run_nox(options, root, label, *arguments):
     nox = [options.python, "-m", "nox", "-s", "l2", "--", *arguments, *options.arguments]
-    seconds = timed(f"nox-tiers {label}", root, nox, NOX_TIERS_DEVICES=options.devices)
-    if best:
-        print(f"  {seconds / best:.2f} x the better of those")
-    return seconds
+    return timed(f"nox-tiers {label}", root, nox, NOX_TIERS_DEVICES=options.devices)
 
 
 def narrowed_by_usage(options, root):
     """Record usage, edit one function, and race pytest on just the tests that usage picks."""
-    run_nox(options, root, "recording", None, "--record-usage")
+    run_nox(options, root, "recording", "--record-usage")
     file, _, name = options.edit.partition("::")
     tree = ast.parse((root / file).read_text())
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
@@ -152,10 +154,9 @@ def narrowed_by_usage(options, root):
     lines.insert(last.lineno - 1, " " * last.col_offset + "str()\n")
     (root / file).write_text("".join(lines))
     out = root.parent / "out"
-    seconds = run_nox(options, root, "by usage", None, "--select=usage", f"--out={out}")
+    run_nox(options, root, "to list the tests", "--select=usage", f"--out={out}")
     ids = [row["id"] for row in json.loads((out / "result.json").read_text())["tests"]]
-    best = best_of_pytest(options, root, [test for test in ids if "::" in test])
-    print(f"  nox-tiers took {seconds / best:.2f} x the better of those")
+    race(options, root, "by usage", [test for test in ids if "::" in test], "--select=usage")
 
 
 def main():
@@ -169,6 +170,7 @@ def main():
     parser.add_argument("--checkout", type=Path, help="a project with tests/, which is copied")
     parser.add_argument("--python", default=sys.executable, help="one that can run its tests")
     parser.add_argument("--devices", default="2xH100:80GiB", help="declared cards, or cpu")
+    parser.add_argument("--repeats", type=int, default=3, help="of each race, for its medians")
     parser.add_argument("--file", help="also time a run of this one test file")
     parser.add_argument("--edit", metavar="FILE::FUNCTION", help="also time selection by usage")
     options = parser.parse_intermixed_args()

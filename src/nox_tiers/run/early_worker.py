@@ -44,7 +44,7 @@ class EarlyWorker(PytestWorker):
     def hear(self, message: object) -> None:
         self.has_begun_to_collect |= isinstance(message, m.Collecting)
         if isinstance(message, m.Found):
-            self.found, self.is_importing = message, False
+            self.found = message
             self.allow(None)
             self._show_activity(None)  # Later runs must not take the wait for part of a start.
         else:

@@ -52,11 +52,6 @@ class WorkerProcess(Process):
         return chunk.batch.tests[chunk.start : chunk.stop] if chunk else ()
 
     @property
-    def _has_tests(self) -> bool:
-        """Whether the worker has a chunk that is no placeholder."""
-        return bool(self.slot.chunk and self.slot.chunk.batch.tests)
-
-    @property
     def is_ready(self) -> bool:
         """Whether the worker could begin its chunk now, were it not for any start_gap."""
         return self.has_lease
@@ -86,7 +81,7 @@ class WorkerProcess(Process):
         self.slot.stay_busy_until(now)
 
     def usage_seen(self, usage: Resources) -> None:
-        gauge, is_testing = self.gauge, self._has_tests and not self.is_importing
+        gauge, is_testing = self.gauge, bool(self.slot.chunk) and not self.is_importing
         gauge.read(usage, self._out.now - (self.launched_at or 0.0), testing=is_testing)
         self.slot.usage_seen(gauge.ram, gauge.cores_wanted)
 

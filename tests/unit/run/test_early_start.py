@@ -174,8 +174,9 @@ def test_workers_that_died_for_lack_of_a_late_hook_fail_no_test():
 
 def test_a_worker_that_waits_is_not_taken_for_one_whose_tests_need_no_core():
     run = with_workers_waiting()
-    for _ in range(5):
+    for said in ([], [collected()]):  # The reading that comes with `Ready` also covers the wait.
         run.waits(1)
+        run.says("p1", *said)
         run.play(e.UsageSeen(dict.fromkeys(WORKERS, Resources())))
     assert [run.coordinator._scheduler.worker(name).slot.cores for name in WORKERS] == [1, 1]
 
