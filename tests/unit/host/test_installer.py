@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +15,12 @@ import pytest
 from nox_tiers.errors import UserError
 from nox_tiers.host.environments import installer, own_wheel, pythons
 from nox_tiers.host.environments.failures import failed_step
+from nox_tiers.host.environments.freshness import has_an_unpinned_archive
+from nox_tiers.host.environments.install_inputs import Inputs
+from nox_tiers.host.environments.installed import Distribution
 from nox_tiers.host.environments.interpreter import Python
 from nox_tiers.host.environments.store import Store
+from nox_tiers.host.environments.uv_lock import UvLock
 from nox_tiers.project.specs import EnvironmentSpec
 
 PROJECT = dict.fromkeys(["pins.txt", "engine/setup.py", "engine/build/lib/deleted.py"], "")
@@ -32,6 +37,7 @@ class Agent:
         self._folder, self._running = folder, []
         self.environment, self.origin = None, {"dir_info": {}}
         self.release, self.asked = None, []  # the index's latest version of "a", and each dry run
+        self.seeded, self.fetched = [], []  # what virtualenv puts in, and what pip then does
 
     def job(self, files=(), spec=COPIED, checkout="project", *, stays=False, **options):
         """Write files, and return what the installer did and the code that is then installed."""
@@ -57,16 +63,20 @@ class Agent:
         if "--dry-run" in command:
             self._dry_run(command, step.log)
             return
-        if self.release and "virtualenv" in command:
-            (environment / PACKAGES / f"a-{self.release}.dist-info").mkdir(parents=True)
+        if "install" in command and "--no-deps" not in command:
+            for name in [*self.fetched, f"a-{self.release}"] if self.release else self.fetched:
+                (environment / PACKAGES / f"{name}.dist-info").mkdir(parents=True, exist_ok=True)
+                (environment / PACKAGES / f"{name}.dist-info/RECORD").write_text("from the index")
         if "virtualenv" in command:
             (environment / "bin").mkdir()
             (environment / "bin/python").touch()
+            for name in self.seeded:
+                (environment / PACKAGES / f"{name}.dist-info").mkdir(parents=True)
         if command[-1].endswith(".whl") or "nox-tiers==0" in command:
             (own := environment / PACKAGES / "nox_tiers-0.dist-info").mkdir(
                 parents=True, exist_ok=True
             )
-            (own / "direct_url.json").write_text('{"archive_info": {}}')
+            (own / "direct_url.json").write_text('{"url": "file:///own.whl", "archive_info": {}}')
             (own / "RECORD").write_text("ours" if command[-1].endswith(".whl") else "released")
         if "uninstall" in command:
             shutil.rmtree(environment / PACKAGES / f"{command[-1]}-1.dist-info")
@@ -236,6 +246,63 @@ def test_the_index_is_asked_only_in_ci_and_only_if_a_package_is_not_pinned(agent
     monkeypatch.setenv("CI", "true")
     assert [agent.job({"pins.txt": "A==1"})[0] for _ in range(2)] == [["installing"], []]
     assert agent.asked == []
+
+
+def builds_after(hours, agent, monkeypatch, **job):
+    """Move the clock on, and return whether the next job builds a new environment."""
+    later = time.time() + hours * 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    return "installing" in agent.job(**job)[0]
+
+
+@pytest.mark.parametrize(
+    ("seeded", "fetched", "pins", "expires"),
+    [
+        ([], ["b-1"], "", True),
+        ([], ["b-1"], "b==1", False),
+        ([], ["wheel-1"], "", True),
+        (["pip-1", "wheel-1"], [], "", False),
+        (["pip-1", "wheel-1"], ["wheel-1"], "", True),
+    ],
+)
+def test_in_ci_what_is_not_pinned_lasts_a_day_though_the_index_shows_nothing_new(
+    agent, in_ci, monkeypatch, seeded, fetched, pins, expires
+):
+    agent.seeded, agent.fetched = seeded, fetched
+    agent.job(PROJECT | {"pins.txt": pins})
+    assert not builds_after(23, agent, monkeypatch, files={"engine/code": "only updated"})
+    assert builds_after(2, agent, monkeypatch) == expires
+    assert not builds_after(1, agent, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("pins", "ci", "expires"),
+    [
+        ("engine @ https://host.invalid/main.zip", "true", True),
+        ("engine==1", "true", True),
+        ("other @ https://host.invalid/other.zip#sha256=ab", "true", True),
+        ("engine @ https://me:word@host.invalid/main.zip#sha256=ab", "true", False),
+        ("engine @ https://host.invalid/main.zip", "", False),
+    ],
+)
+def test_in_ci_an_archive_on_the_web_lasts_a_day_unless_a_hash_pins_it(
+    agent, monkeypatch, pins, ci, expires
+):
+    monkeypatch.setenv("CI", ci)
+    agent.origin = {"url": "https://host.invalid/main.zip", "archive_info": {"hash": "sha256=ab"}}
+    agent.job(PROJECT | {"pins.txt": pins})
+    assert not builds_after(23, agent, monkeypatch)
+    assert builds_after(2, agent, monkeypatch) == expires
+    assert agent.asked == []
+
+
+def test_a_lock_pins_the_archives_that_it_names(tmp_path):
+    url = "https://host.invalid/main.zip"
+    (tmp_path / "uv.lock").write_text(f'[[package]]\nname = "a"\nsource = {{ url = "{url}" }}')
+    inputs = Inputs(lock=UvLock(EnvironmentSpec("default", lock="uv.lock"), tmp_path))
+    for source, is_unpinned in ((url, False), ("https://host.invalid/other.zip", True)):
+        package = Distribution("a", "1", tmp_path, {"url": source, "archive_info": {}})
+        assert has_an_unpinned_archive([package], inputs) == is_unpinned
 
 
 def test_a_project_whose_requirements_cannot_be_read_is_never_merely_updated(agent):

@@ -36,7 +36,7 @@ _PASSWORD = re.compile(r"(?<=://)[^/\s]+@")
 _GIT_URL = re.compile(r"git\+(\w+://[^/\s]*/[^\s#;@]*)(?:@([^\s#;]+))?")
 _COMMIT = re.compile(r"[0-9a-f]{40,64}")
 _PIN = re.compile(r"([\w.-]+)(?:\[.*?\])?\s*==\s*([^\s;,+]+)")
-_SEEDS = ("pip", "setuptools", "wheel")  # These come with virtualenv, and not from the index.
+_HASHED_URL = re.compile(r"(https?://[^\s#]+)#(?:\S*&)?sha(?:256|384|512)=")
 
 
 def packages_digest(spec: EnvironmentSpec, root: Path, inputs: Inputs, python: Python) -> str:
@@ -87,8 +87,20 @@ def unpinned_among(installed: Iterable[Distribution], inputs: Inputs) -> set[str
     return {
         name
         for name, version, _, origin in installed
-        if not origin and name not in _SEEDS and (name, version.partition("+")[0]) not in pinned
+        if not origin and (name, version.partition("+")[0]) not in pinned
     }
+
+
+def has_an_unpinned_archive(installed: Iterable[Distribution], inputs: Inputs) -> bool:
+    """Return whether a package is from an archive on the web that no lock or hash has fixed.
+
+    A version does not fix it, even in the URL, because the file there can be replaced.
+    """
+    hashed = [url for word in inputs.words for url in _HASHED_URL.findall(word)]
+    pinned = {_PASSWORD.sub("", url) for url in hashed + (inputs.lock.urls if inputs.lock else [])}
+    origins = [package.origin for package in installed if "archive_info" in package.origin]
+    urls = {_PASSWORD.sub("", origin.get("url", "")) for origin in origins}
+    return any(not url.startswith("file:") for url in urls - pinned)
 
 
 def projects_as_pins(installed: Iterable[Distribution], inputs: Inputs) -> list[str]:

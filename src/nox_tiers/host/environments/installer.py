@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, closing
 from dataclasses import asdict, dataclass, replace
@@ -33,6 +34,9 @@ from nox_tiers.run.executors.background import in_thread
 from nox_tiers.terminal_text import is_in_ci
 
 _FORMAT = 2
+# A dry run misses a replaced archive, a yanked release, and all that a refusing index has. So in
+# CI, a build with a package that is not pinned is used for this many seconds at most.
+_GREATEST_AGE = 86400
 _SYSTEM_PACKAGES = ("/var/lib/dpkg/status", "/var/lib/rpm/rpmdb.sqlite", "/var/lib/rpm/Packages")
 _built_by_this_call: set[Path] = set()  # All sessions of one call of nox share one rebuild.
 
@@ -46,6 +50,8 @@ class _Stamp:
     distributions: dict[str, str]  # a digest of each one's version and files
     needs: dict[str, list[str]]  # the requirements of each local project
     reads: list[BuildReads] | None  # None while the projects are being installed again
+    built: float = 0.0  # the Unix time at which its packages were chosen
+    seeds: tuple[str, ...] = ()  # These packages came with virtualenv, and not from the index.
 
     def has_needs_of(self, inputs: Inputs) -> bool:
         """Return False if a project left no metadata here, as under an old pip's `develop`."""
@@ -114,7 +120,7 @@ class Installer:
         outdated = []
         for folder in self.store.builds(key):
             candidate = await in_thread(partial(self._examine, folder, inputs))
-            if not candidate or await self._lacks_a_release(candidate, inputs):
+            if not candidate or await self._is_stale(candidate, inputs):
                 (folder / STAMP).unlink()
             elif candidate.is_up_to_date:
                 self.store.use(folder)
@@ -148,16 +154,22 @@ class Installer:
         added = sorted(installed.keys() - stamp.distributions.keys())
         return _Candidate(folder, stamp, has_old_projects, own_wheel.digest() != stamp.own, added)
 
-    async def _lacks_a_release(self, candidate: _Candidate, inputs: Inputs) -> bool:
-        """Return whether a fresh install would take a newer release. Only a job in CI asks.
+    async def _is_stale(self, candidate: _Candidate, inputs: Inputs) -> bool:
+        """Return whether a fresh install may take other releases. Only a job in CI asks.
 
         Its tests must not pass on an older release, and all its shards need the same versions.
         """
         if not (is_in_ci() or self._is_in_container):
             return False
         present = await in_thread(partial(distributions_in, candidate.folder))
-        installed = [package for package in present if package.name not in candidate.added]
-        if not (unpinned := freshness.unpinned_among(installed, inputs)):
+        undeclared = {*candidate.added, *candidate.stamp.seeds}
+        installed = [package for package in present if package.name not in undeclared]
+        unpinned = freshness.unpinned_among(installed, inputs)
+        is_old = abs(time.time() - candidate.stamp.built) > _GREATEST_AGE
+        if is_old and (unpinned or freshness.has_an_unpinned_archive(installed, inputs)):
+            self.say(f"the environment {self.spec.name} is not fully pinned, and lasts only a day")
+            return True
+        if not unpinned:
             return False
         # pip would build each project that is given by its folder, so give it by name instead.
         by_name = dict.fromkeys(inputs.projects) if candidate.stamp.has_needs_of(inputs) else {}
@@ -198,6 +210,7 @@ class Installer:
         folder = self.store.new_build(key)
         tool = self._begin("installing", folder, inputs)
         await tool.create(self.python)
+        built, seeded = time.time(), fingerprints_in(folder)
         own_digest = await in_thread(own_wheel.digest)
         await tool.install_nox_tiers()  # It comes first, for a project that depends on it.
         ours = fingerprints_in(folder).get("nox-tiers")
@@ -217,7 +230,9 @@ class Installer:
             pyproject.check_names(
                 "extras" if self.spec.extras else "install", inputs.extras, extras
             )
-        _Stamp(_FORMAT, own_digest, fingerprints_in(folder), needs, reads).write(folder)
+        installed = fingerprints_in(folder)
+        seeds = tuple(name for name in seeded if installed.get(name) == seeded[name])
+        _Stamp(_FORMAT, own_digest, installed, needs, reads, built, seeds).write(folder)
         _built_by_this_call.add(folder)
         return folder
 
@@ -242,7 +257,8 @@ class Installer:
             if needs_of_projects(folder) != stamp.needs:
                 return False
         await tool.install_nox_tiers()
-        _Stamp(_FORMAT, own_digest, fingerprints_in(folder), stamp.needs, reads).write(folder)
+        installed = fingerprints_in(folder)
+        replace(stamp, own=own_digest, distributions=installed, reads=reads).write(folder)
         return True
 
     async def _install_declared(

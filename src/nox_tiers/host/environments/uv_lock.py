@@ -50,6 +50,8 @@ class UvLock:
         members = [*self.editable.values(), *self._paths("virtual").values()]
         self.folders = [self.file.parent, *members, *self.not_editable.values()]
         self.archives = list(self._paths("path").values())
+        # These archives are on the web, and the lock has a hash of each.
+        self.urls = [url for package in packages if (url := table(package, "source").get("url"))]
         # If the noxfile belongs to one member of a workspace, that member is the one to test.
         self.project = root if root in members else self.file.parent
 
