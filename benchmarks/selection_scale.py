@@ -15,6 +15,7 @@ from pathlib import Path
 from nox_tiers.plan.job import Request
 from nox_tiers.plan.resolving import jobs_of
 from nox_tiers.project.loading import load_project
+from nox_tiers.usage.outlining import RULES
 from nox_tiers.usage.record import LOADED, Recording, Usage, outline_key
 from nox_tiers.usage.recording import Table
 from nox_tiers.usage.selecting import LOCAL_USAGE
@@ -73,7 +74,7 @@ def write_record(root):
     )
     marks = [""] * len(tests)
     recording = Recording(
-        time.time(), "l2", *key, tree.digest, tests, marks, *table.packed(), whole
+        time.time(), "l2", *key, tree.digest, tests, marks, *table.packed(), whole, rules=RULES
     )
     recording.collection = collection
     outlines = {outline_key(path, tree.files[path]): tree.outline(path) for path in paths}

@@ -14,7 +14,8 @@ from nox_tiers.usage.imports import names_imported, parse
 from nox_tiers.usage.record import FOR_TYPES, Function, Outline, Reach, Statement
 from nox_tiers.usage.words import Imports, chain_of
 
-# Raise this whenever outlines come out differently, so that the next recording makes them all anew.
+# Raise this whenever outlines or recordings come out differently. Earlier recordings then leave no
+# test out, and the next recording makes all outlines anew.
 RULES = 2
 
 # pytest, or Python itself, looks these names up, so they matter although no code mentions them.

@@ -136,6 +136,7 @@ class Recording:
     installed: Installed | None = None  # The tests ran with this Python and these packages.
     # This has all the tests of each collected file, so that merging can drop those that are gone.
     found: dict[str, list[str]] = field(default_factory=dict)
+    rules: int = 0  # This is the value of outlining.RULES with which it was made.
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -22,6 +22,7 @@ from nox_tiers.results.outcomes import FAILED_ONCE, FAILING
 from nox_tiers.results.result import Note, Row, RunInfo
 from nox_tiers.run.part import PartRun
 from nox_tiers.secrets.hiding import Secrets
+from nox_tiers.usage.outlining import RULES
 from nox_tiers.usage.record import (
     COMMON_LOG,
     FACTS,
@@ -137,6 +138,7 @@ class RecordMaker:
             collection=sorted(collection),
             installed=manifest.installed,
             found=tests_by_file,
+            rules=RULES,
         )
 
 

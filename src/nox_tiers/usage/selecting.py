@@ -21,12 +21,17 @@ from nox_tiers.terminal_text import warn
 from nox_tiers.usage.choice import Choice, StepChoice
 from nox_tiers.usage.choosing import choose_from
 from nox_tiers.usage.differences import Difference, difference_of
+from nox_tiers.usage.outlining import RULES
 from nox_tiers.usage.record import USAGE_FILE, Usage
 from nox_tiers.usage.settings import SelectionDigests, key_of
 from nox_tiers.usage.stored import merge, read_usage
 from nox_tiers.usage.tree import Tree
 
 LOCAL_USAGE = f"{STATE_FOLDER}/{USAGE_FILE}"
+_OTHER_RULES = (
+    "its record was made by another release of nox-tiers, which recorded other things; "
+    "record it again, with --record-usage"
+)
 
 
 def select_of(project: Project, request: Request, tier: TierSpec) -> Select:
@@ -101,11 +106,14 @@ class Selector:
         recordings = [recording for recording in self.usage.recordings if recording.key == key]
         if not recordings:
             return Choice(everything=self._why_unrecorded(key))
+        if all(recording.rules != RULES for recording in recordings):
+            return Choice(everything=_OTHER_RULES)
         choice = Choice(recordings, made=min(recording.made for recording in recordings))
         try:
             for recording in recordings:
                 difference = self._difference(recording.tree, key)
-                if why := self._why_all_run(job, difference):
+                why = _OTHER_RULES if recording.rules != RULES else ""
+                if why := why or self._why_all_run(job, difference):
                     choice.runs |= dict.fromkeys(filter(None, recording.tests), why)
                     choice.collects = choice.collects or why
                 else:

@@ -14,6 +14,7 @@ import msgspec
 from nox_tiers.errors import UserError
 from nox_tiers.project.paths import file_of
 from nox_tiers.storage import MOST_BYTES, check_format, read_limited, write_whole
+from nox_tiers.usage.outlining import RULES
 from nox_tiers.usage.record import FORMAT, Recording, Usage, outline_key
 
 # The recordings of a part are kept for this many versions of the checkout. A test that was recorded
@@ -30,8 +31,11 @@ def merge(records: Iterable[Usage]) -> Usage:
     for record in records:
         merged.trees |= record.trees
         for key, outline in record.outlines.items():
-            aliases = {*outline.aliases, *merged.outlines.get(key, outline).aliases}
-            merged.outlines[key] = replace(outline, aliases=tuple(sorted(aliases)))
+            earlier = merged.outlines.get(key, outline)
+            aliases = tuple(sorted({*outline.aliases, *earlier.aliases}))
+            # Recordings share outlines, and those that select need ones made by today's rules.
+            best = outline if outline.rules == RULES else earlier
+            merged.outlines[key] = replace(best, aliases=aliases)
     every_recording = (recording for record in records for recording in record.recordings)
     for new in sorted(every_recording, key=lambda recording: recording.made):
         files = merged.trees[new.tree]
@@ -62,7 +66,7 @@ def _without_replaced(old: Recording, new: Recording, files: dict[str, str]) -> 
             and (file not in tests_by_file or test in tests_by_file[file])
         )
 
-    is_replaced = (old.tier, old.whole) == (new.tier, new.whole)
+    is_replaced = (old.tier, old.whole) == (new.tier, new.whole) or old.rules != new.rules
     return replace(
         old,
         tests=[test if is_still_valid(test) else "" for test in old.tests],

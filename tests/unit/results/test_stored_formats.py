@@ -54,5 +54,7 @@ def test_a_record_of_usage_opens(stored):
     usage = usage_files.decode(gzip.compress(text), "usage")
     assert contains(json.loads(gzip.decompress(usage_files.encode(usage))), json.loads(text))
     [recording] = usage.recordings
+    # One that does not name its rules must not pass for a record of today's.
+    assert recording.rules == json.loads(text)["recordings"][0].get("rules", 0)
     users = unpack(recording.columns[recording.used["engine.py"]["limit"]], len(recording.tests))
     assert [recording.tests[at] for at in numbers_in(users)] == ["tests/test_a.py::test_a"]
