@@ -16,6 +16,7 @@ from support.projects import Project
 from nox_tiers.cli.running.folders import write_reports
 from nox_tiers.errors import UserError
 from nox_tiers.results.comparing import compare, heading
+from nox_tiers.results.conditions import Installed
 from nox_tiers.results.history import local
 from nox_tiers.results.history.access import write_run
 from nox_tiers.results.history.files import name_at
@@ -23,6 +24,7 @@ from nox_tiers.results.history.store import HistoryStore
 from nox_tiers.results.history.summaries import is_whole, summary_of
 from nox_tiers.results.history.trends import trends_of
 from nox_tiers.results.page.document import report_html
+from nox_tiers.results.result import Selected
 
 DAY, NOW = 86400, time.time()
 
@@ -178,6 +180,34 @@ def test_no_argument_is_stored_and_runs_are_still_told_apart_by_them(project, st
     assert trends(project)["flaky"] == []
     write_result(store, build(2, code="x", **one))
     assert len(trends(project)["flaky"]) == 1
+
+
+def ran_with(result, installed=Installed("3.12", "packages"), declared="one", **info):  # noqa: B008
+    [run] = result.runs
+    [job] = run.info.jobs
+    info = replace(run.info, jobs=(replace(job, declarations={0: declared}),), **info)
+    selected = Selected(*job.key, 0, (), installed=installed)
+    return replace(result, runs=(replace(run, info=info, digests=(selected,)),))
+
+
+@pytest.mark.parametrize(
+    ("other", "is_flaky"),
+    [
+        ({}, True),
+        ({"pytest_args": ("-x", "--tb=short"), "addopts": "-v"}, True),
+        ({"addopts": "-Werror"}, False),
+        ({"installed": Installed("3.12", "upgraded")}, False),
+        ({"installed": Installed("3.13", "packages")}, False),
+        ({"installed": None}, False),  # as in a result of an earlier release
+        ({"declared": "another"}, False),
+    ],
+)
+def test_only_a_pass_under_the_same_conditions_makes_a_failure_flaky(
+    project, store, other, is_flaky
+):
+    failed, passed = build(0, code="x", failing=[0]), build(1, code="x")
+    write_result(store, ran_with(failed), ran_with(passed, **other))
+    assert len(trends_of(load(project.root), store.summaries(9), store.results).flaky) == is_flaky
 
 
 def test_edited_code_is_no_base_and_a_local_run_displaces_none_of_ci(project, store):

@@ -1,4 +1,4 @@
-"""Finding the tests that both failed and passed on the same code, in the same job.
+"""Finding the tests that both failed and passed under the same conditions, in the same job.
 
 Such a test is polluted if it failed only when certain other tests had run before it in its worker.
 Otherwise it is flaky.
@@ -8,9 +8,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date, timedelta
 
 from nox_tiers.project.specs import Project
+from nox_tiers.results.agreement import arguments_of, conditions_by_part
+from nox_tiers.results.conditions import Conditions
 from nox_tiers.results.history.format import Summary
 from nox_tiers.results.history.local import rows_that_ran
 from nox_tiers.results.history.summaries import Read
@@ -18,7 +21,7 @@ from nox_tiers.results.history.trend_format import Flaky, Polluted
 from nox_tiers.results.outcomes import FAILED_ONCE, FAILING, PASSING
 from nox_tiers.results.owners import Owners
 from nox_tiers.results.rerun import RerunCommands
-from nox_tiers.results.result import Row, Run, RunInfo
+from nox_tiers.results.result import PartKey, Row, Run, RunInfo
 from nox_tiers.results.workers import Workers, placed, rows_by_worker, worker_of
 
 _MOST_RESULTS = 200  # At most this many results are read in full.
@@ -32,12 +35,14 @@ def flaky_and_polluted(
     results = list(read(_worth_reading(summaries)).values())
     runs = {run.info.id: run for result in results for run in result.runs}
     result_of_run = {run.info.id: result for result in results for run in result.runs}
+    conditions = dict(zip(runs, conditions_by_part(list(runs.values())), strict=True))
     # A run may be in several results, as when a verdict ran again, so its id is in the key.
     by_test: dict[str, dict[Hashable, dict[str, Row]]] = {}
     for row, info in rows_that_ran(results):
         if row.id in ever_failed:
             by_conditions = by_test.setdefault(row.id, {})
-            by_conditions.setdefault(_conditions_of(row, info), {})[row.run] = row
+            alike = _conditions_of(row, info, conditions[row.run])
+            by_conditions.setdefault(alike, {})[row.run] = row
     workers = {key: rows for result in results for key, rows in rows_by_worker(result).items()}
     owners = Owners(project)
 
@@ -61,9 +66,15 @@ def flaky_and_polluted(
     return flaky, polluted
 
 
-def _conditions_of(row: Row, info: RunInfo) -> Hashable:
-    """Return what must be the same for a failure and a pass to show that a test is flaky."""
-    return row.key, info.code, info.pytest_args, info.addopts
+def _conditions_of(row: Row, info: RunInfo, by_part: Mapping[PartKey, Conditions]) -> Hashable:
+    """Return what must be the same for a failure and a pass to show that a test is flaky.
+
+    What an earlier release did not record is empty, so its runs match only each other.
+    """
+    conditions = by_part.get(row.part_key) or Conditions(info.code, arguments=arguments_of(info))
+    if info.step:  # In a build's clean checkout, an untracked file belongs to the machine.
+        conditions = replace(conditions, data={})
+    return row.key, conditions.digest(ignoring=())
 
 
 def _suspects(failures: Sequence[Row], passes: Sequence[Row], workers: Workers) -> list[str]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from nox_tiers.project.paths import PathIndex, file_of
+from nox_tiers.results.conditions import significant_arguments
 from nox_tiers.results.history.files import FORMAT
 from nox_tiers.results.history.format import Failure, MachineTime, Summary
 from nox_tiers.results.outcomes import FAILED_ONCE, FAILING, PASSING
@@ -70,9 +71,9 @@ def _without_arguments(info: RunInfo) -> RunInfo:
     return replace(
         info,
         data={},
-        pytest_args=digest(*info.pytest_args),
+        pytest_args=digest(*significant_arguments(info.pytest_args)),
         filters=digest(*info.filters),
-        addopts="".join(digest(info.addopts)),
+        addopts="".join(digest(*significant_arguments(info.addopts.split()))),
     )
 
 
