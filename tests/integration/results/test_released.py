@@ -42,7 +42,7 @@ def test_it_runs_as_it_did(old, release):
     assert (run.returncode, outcomes(run.rows)) == (1, outcomes(then["tests"]))
     assert run.result.keys() >= then.keys()
     assert run.rows[0].keys() >= then["tests"][0].keys()
-    steps = json.loads(call(old, "pipeline", "--tier", "l3", "--json").stdout)["steps"]
+    steps = json.loads(old.tool("gpu-pipeline", "--tier", "l3", "--json").stdout)["steps"]
     released = json.loads((release / "pipeline.json").read_text())["steps"]
     raw, *jobs, verdict = map(as_documented, steps[: len(released)])
     verdict["depends_on"].remove(raw.pop("key"))  # the verdict covers raw steps, by their keys

@@ -4,7 +4,6 @@ import os
 import pty
 import re
 import select
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -124,9 +123,8 @@ def test_the_printed_command_reruns_exactly_that_failure(mixed):
     assert case.find("failure") is not None
 
 
-def test_a_run_replaces_an_earlier_one_keeps_other_files_and_writes_through_links(project, mixed):
-    shutil.copytree(mixed[1].out, project.root / "out")
-    project.write("tests/test_a.py", "def test_b(): pass")
+def test_a_run_replaces_an_earlier_one_keeps_other_files_and_writes_through_links(project):
+    project.write("tests/test_a.py", "def test_a(): pass")
     project.declare('l2 = Tier("l2")\nhistory = History("store")')
     theirs = [
         project.write(name, "theirs")
@@ -142,12 +140,17 @@ def test_a_run_replaces_an_earlier_one_keeps_other_files_and_writes_through_link
     old = project.write(f"store/results/2024-03-01/0900/{1:019}-0123abcd.json.gz", "ours")
     (project.root / "link.xml").symlink_to("real.xml")
     run = project.tool("l2", "--out", "out", "--junitxml", "link.xml")
+    assert run.returncode == 0, run.output
+    assert "test_a" in (project.root / "real.xml").read_text()
+    project.write("tests/test_a.py", "def test_b(): assert False")
+    run = project.tool("l2", "--out", "out", "--junitxml", "link.xml")
     run.out = project.root / "out"
-    assert (run.returncode, run.outcomes) == (0, {"test_b": "passed"})
+    assert (run.returncode, run.outcomes) == (1, {"test_b": "failed"})
     assert [file.read_text() for file in theirs] == ["theirs"] * len(theirs)
     assert not old.parent.exists()
     assert (project.root / "link.xml").is_symlink()
-    assert "test_b" in (project.root / "real.xml").read_text()
+    [case] = ElementTree.parse(project.root / "real.xml").iter("testcase")
+    assert (case.get("name"), case.find("failure") is not None) == ("test_b", True)
 
     page = project.write("reports/report.html", "<!doctype html><title>Accuracy</title>")
     assert "report.html, which nox-tiers did not write" in refusal_of(project, "--out", "reports")
