@@ -125,7 +125,7 @@ def cores(options):
 
 
 def race(options, root, label, paths, *arguments):
-    """Alternate nox-tiers with the better of one pytest and xdist. Return the median of that one."""
+    """Alternate nox-tiers with the better of one pytest and xdist, and return the peer's time."""
     pytest = [options.python, "-m", "pytest", "-q", *paths, *options.arguments]
     count = len(os.sched_getaffinity(0))
     peers = {"one pytest": pytest, f"pytest -n {count}": [*pytest, f"-n{count}"]}
