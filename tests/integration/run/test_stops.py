@@ -11,8 +11,6 @@ import pytest
 from support.probing import assert_green, assert_red, junit_cases, note, notes, wait_for, write
 from support.projects import PATIENCE, Running, wait_until
 
-STOP_SECONDS = 8
-
 
 @pytest.fixture
 def busy(project):
@@ -50,11 +48,10 @@ def busy(project):
 
 
 def assert_stops(project, running, number, send=os.kill):
-    began = time.monotonic()
+    """The coordinator's unit tests check how soon it stops, with a clock that they set."""
     send(running.process.pid, number)
     run = running.wait()
     assert not project.processes()
-    assert time.monotonic() - began < STOP_SECONDS
     assert run.returncode not in (0, 75)
     assert run.result["status"] == "interrupted"
     assert any(case.findall("error") for case in junit_cases(run))
