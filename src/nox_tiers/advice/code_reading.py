@@ -10,14 +10,13 @@ import ast
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from itertools import product
 from pathlib import Path
 
 from nox_tiers.plan.job import Part
 from nox_tiers.project.fingerprint import code_files
-from nox_tiers.project.paths import PathIndex, covers
+from nox_tiers.project.paths import PathIndex, covers, matches_python_files
 from nox_tiers.project.pytest_settings import PytestSettings
 from nox_tiers.usage import imports
 
@@ -46,13 +45,7 @@ class ProjectFiles:
         return (self._root / file).is_file()  # git also lists a link that leads nowhere.
 
     def is_named_like_a_test(self, file: str) -> bool:
-        """Match `python_files` as pytest does: a pattern with a slash is for the path's end."""
-        return any(
-            fnmatchcase(f"/{file}", f"*/{glob}")
-            if "/" in glob
-            else fnmatchcase(posixpath.basename(file), glob)
-            for glob in self.settings.python_files
-        )
+        return matches_python_files(file, self.settings.python_files)
 
     @cached_property
     def tests(self) -> PathIndex:

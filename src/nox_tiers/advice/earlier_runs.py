@@ -11,15 +11,13 @@ from typing import Literal
 
 from nox_tiers.advice.advice import Advice
 from nox_tiers.project.specs import Project
+from nox_tiers.results.comparing import is_slower
 from nox_tiers.results.history.local import rows_that_ran
 from nox_tiers.results.history.summaries import summary_of
 from nox_tiers.results.history.trends import trends_of
 from nox_tiers.results.result import Result, Row, RunInfo
 from nox_tiers.units import count_of, show_duration
 from nox_tiers.wording import listing
-
-# A test is slower if its latest time exceeds its earlier median by this factor and these seconds.
-_SLOWER_FACTOR, _SLOWER_SECONDS = 1.5, 0.5
 
 _Runs = Sequence[tuple[Row, RunInfo]]  # These are one test's runs, the latest first.
 
@@ -76,11 +74,11 @@ def _failing(
 
 def _slower(test: str, runs: _Runs) -> Advice | None:
     latest = runs[0][0]
-    earlier = [_seconds_without_fixtures(row) for row, _ in runs[1:] if row.outcome == "passed"]
+    earlier = [row.own_seconds for row, _ in runs[1:] if row.outcome == "passed"]
     if latest.outcome != "passed" or not earlier:
         return None
-    seconds, usual = _seconds_without_fixtures(latest), median(earlier)
-    if seconds <= max(_SLOWER_FACTOR * usual, usual + _SLOWER_SECONDS):
+    seconds, usual = latest.own_seconds, median(earlier)
+    if not is_slower(seconds, than=usual):
         return None
     return Advice(
         "slower",
@@ -92,8 +90,3 @@ def _slower(test: str, runs: _Runs) -> Advice | None:
         "stops once more runs have taken as long.",
         (test,),
     )
-
-
-def _seconds_without_fixtures(row: Row) -> float:
-    """Return the test's time without shared fixtures, which only their first user pays for."""
-    return row.seconds - row.fixture_seconds - row.session_seconds

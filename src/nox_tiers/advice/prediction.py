@@ -61,7 +61,7 @@ def facts_of(prediction: Prediction) -> dict[str, Any]:
     """Return what `plan --json` prints."""
     plan, simulated = prediction.plan, prediction.forecast()
     seconds = round(simulated.seconds, 2)
-    tiers = {placement.job.tier.name: placement.job.tier.budget for placement in plan.placements}
+    tiers = {job.tier.name: job.tier.budget for job in plan.jobs}
     bookings: dict[JobKey, list[Booking]] = {}
     for booking in simulated.bookings:
         bookings.setdefault(booking.load.placement.job.key, []).append(booking)

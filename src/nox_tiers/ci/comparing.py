@@ -14,13 +14,12 @@ from pathlib import Path
 
 from nox_tiers.ci.plan import BuildPlan
 from nox_tiers.plan.resolving import with_included
-from nox_tiers.project.paths import file_of
 from nox_tiers.project.specs import Project
 from nox_tiers.results.comparing import compare
 from nox_tiers.results.history.format import Summary
 from nox_tiers.results.history.store import HistoryStore
-from nox_tiers.results.history.summaries import last_passes
-from nox_tiers.results.outcomes import FAILING, PASSING
+from nox_tiers.results.history.summaries import last_passes, passing_in
+from nox_tiers.results.outcomes import FAILING
 from nox_tiers.results.result import Comparison, Result, Row
 from nox_tiers.wording import listing
 
@@ -51,12 +50,10 @@ class _Base:
         return replace(comparison, new=(), vanished=())
 
     def passed_among(self, rows: Sequence[Row]) -> list[str]:
-        """Return the ids of those rows that passed here. A file passed if any test in it did."""
-        passed = set()
-        for row in self.result.tests:
-            if row.outcome in PASSING:
-                passed |= {_place(row), (file_of(row.id), row.suite, row.hardware)}
-        return [row.id for row in rows if _place(row) in passed]
+        """Return the ids of those rows that passed here, in whichever tier."""
+        tiers = dict.fromkeys(row.tier for row in self.result.tests)
+        in_each_tier = [replace(row, tier=tier) for row in rows for tier in tiers]
+        return [row.id for row in passing_in(self.result, in_each_tier)]
 
     def fixed_among(self, rows: Sequence[Row]) -> set[str]:
         """Return the ids of those rows that passed here, or that were removed."""

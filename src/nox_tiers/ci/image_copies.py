@@ -14,7 +14,7 @@ from pathlib import Path
 
 from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.plan.changes.decisions import matches
-from nox_tiers.plan.changes.own_paths import own_paths
+from nox_tiers.plan.changes.own_paths import SETTINGS, OwnPaths
 from nox_tiers.plan.job import Job
 from nox_tiers.project.fingerprint import files_in, is_code
 from nox_tiers.project.git import git, top_of
@@ -45,7 +45,9 @@ def refuse_stale_copy(root: Path, checkout: Path | None, jobs: Iterable[Job] = (
 def _stale_files(copy: Path, checkout: Path, jobs: Sequence[Job]) -> Iterator[str]:
     """Yield the files that show the copy to be stale. An image may omit files, and add its own."""
     files = PathIndex({*files_in(copy), *files_in(checkout)})
-    places = {"sessions", *(path for job in jobs for path in own_paths(job))}
+    places, own_paths = {"sessions"}, OwnPaths(checkout)
+    for job in jobs:
+        places.update(SETTINGS, own_paths.code(job))
     of_the_jobs = {file for place in places for file in files.under(place)}
     ignored_by_tier = [set(matches(ignore, files)) for ignore in {job.tier.ignore for job in jobs}]
     only_in_copy = []

@@ -46,10 +46,9 @@ def main(call: Call) -> int:
     elif group and fit.shortfall(group, here):
         machine = machine_of(group, here)
     plan = prepare(call.project, request, machine)
-    jobs = [placement.job for placement in plan.placements]
     # Collection must not be pointed at imagined GPUs on a machine whose devices are real.
     collecting_on = machine if here.declared else here
-    surveyed = survey(call.project, collecting_on, request, jobs, imagined=machine)
+    surveyed = survey(call.project, collecting_on, request, plan.jobs, imagined=machine)
     facts = facts_of(Prediction(plan, surveyed))
     show(to_json(facts, indent=1) if given.json else "\n".join(plan_lines(facts, call.prefix)))
     return int(any(job["errors"] for job in facts["jobs"]))

@@ -25,11 +25,10 @@ from nox_tiers.project.paths import slug
 from nox_tiers.project.specs import Project
 from nox_tiers.results.comparing import compare
 from nox_tiers.results.folders import find_folders, read_folder
-from nox_tiers.results.history import local as runs
 from nox_tiers.results.history.access import store_of
 from nox_tiers.results.history.store import HistoryStore
-from nox_tiers.results.history.summaries import is_whole, summary_of, without_output
-from nox_tiers.results.history.trends import trends_of
+from nox_tiers.results.history.summaries import is_whole
+from nox_tiers.results.history.trends import trends_of_all_runs
 from nox_tiers.results.history.trends_text import as_text
 from nox_tiers.results.joining import merge
 from nox_tiers.results.owners import with_owners
@@ -42,28 +41,9 @@ from nox_tiers.storage import HISTORY_PAGE, refuse_to_replace_others, to_json, w
 from nox_tiers.terminal_text import show, warn
 from nox_tiers.wording import check_name, listing
 
-_MOST_SUMMARIES = 5000
-
 
 def _show_trends(project: Project, out: Path | None, *, as_json: bool) -> None:
-    store = store_of(project)
-    summaries = store.summaries(_MOST_SUMMARIES) if store else {}
-    stored = {machine.run for summary in summaries.values() for machine in summary.machines}
-    local = {
-        result.runs[0].info.id: result
-        for result in runs.latest_first(project.root)
-        if result.runs and result.runs[0].info.id not in stored
-    }
-    for name, result in local.items():
-        summaries[name] = summary_of(result, whole=is_whole(result), in_ci=False)
-
-    def read(names: Sequence[str]) -> dict[str, Result]:
-        elsewhere = [name for name in names if name not in local]
-        found = store.results(elsewhere) if store else {}
-        # A local run is put in the form that the store has, so that the two can be compared.
-        return found | {name: without_output(local[name]) for name in names if name in local}
-
-    trends = trends_of(project, summaries, read)
+    trends = trends_of_all_runs(project)
     folder = out.absolute() if out else state_folder(project.root)
     refuse_to_replace_others(folder, [HISTORY_PAGE])
     try:

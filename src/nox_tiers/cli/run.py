@@ -65,7 +65,7 @@ def _run(call: Call, request: Request, folder: RunFolder) -> int:
         return run_order(call.project, request, request.order, folder)
     if call.install_only:
         plan = prepare(call.project, request)
-        needed = [placed.job.environment for placed in plan.placements if not placed.unavailable]
+        needed = [job.environment for job in plan.available_jobs]
         execute_quietly(replace(plan, placements=(), installs=needed))
         return 0
     if request.collect_only:
@@ -80,7 +80,7 @@ def _run_here(project: Project, request: Request, folder: RunFolder) -> int:
     if not earlier and not request.reproduce:
         folder.claim()
     plan = _plan(project, request)
-    refuse_stale_copy(project.root, request.checkout, (placed.job for placed in plan.placements))
+    refuse_stale_copy(project.root, request.checkout, plan.jobs)
     checkout = Checkout(project)
     plan = replace(plan, seeds=_seeds(plan, checkout, earlier))
     info = describe(plan, checkout)
@@ -157,9 +157,9 @@ def _repeat(
 
 
 def _heading(plan: Plan) -> str:
-    if not plan.placements:
+    if not plan.jobs:
         return "No suite is affected."
-    tiers = {placed.job.tier.name: placed.job.tier for placed in plan.placements}
+    tiers = {job.tier.name: job.tier for job in plan.jobs}
     names = " and ".join(
         name + (f" (budget {show_duration(tier.budget)})" if tier.budget else "")
         for name, tier in tiers.items()
@@ -167,7 +167,7 @@ def _heading(plan: Plan) -> str:
     shard = plan.request.shard
     which = f", shard {shard.id} (of {shard.total}, counted from 0)" if shard.total > 1 else ""
     return one_line(
-        f"{names}: {count_of(len(plan.placements), 'job')}{which}, on {plan.describe_machine()}"
+        f"{names}: {count_of(len(plan.jobs), 'job')}{which}, on {plan.describe_machine()}"
     )
 
 

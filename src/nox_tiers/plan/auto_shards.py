@@ -14,7 +14,6 @@ from nox_tiers.plan.job import Job, Part
 from nox_tiers.plan.learned_demands import learned_demands, setting_as_declared
 from nox_tiers.plan.manifest import Demand, Test
 from nox_tiers.plan.shards import Weighted, split_by_time, weight_of
-from nox_tiers.project.paths import Scope, file_of
 from nox_tiers.project.specs import Project
 
 _MOST_SHARDS = 64
@@ -36,7 +35,7 @@ def fewest_shards(
     by_id = {}
     for job in jobs:
         for part in job.parts:
-            for weighted in _timed_tests(project, job, part, estimates):
+            for weighted in _weighted_tests(project, job, part, estimates):
                 by_id[weighted.test.id] = weighted
     tests = [weighted for test_id, weighted in by_id.items() if test_id not in left_out]
     if budget is None or not tests or all(job.suite.ordered for job in jobs):
@@ -66,24 +65,22 @@ def fewest_shards(
     return next(count for count in range(first, most + 1) if seconds(count) <= goal)
 
 
-def _timed_tests(
+def _weighted_tests(
     project: Project, job: Job, part: Part, estimates: Estimates
 ) -> Iterator[Weighted]:
-    """Yield the tests that the timings list under the part's paths."""
+    """Yield the part's timed tests, each with the share of the machine that it takes."""
     group = job.hardware
     paths = (job.label(part),) if part.command else part.paths
-    scope, setting = Scope(paths), setting_as_declared(project, job, part)
+    setting = setting_as_declared(project, job, part)
     # Only `parallel` tests run at once, so even the smallest takes that share of the machine.
     least_weight = (group.devices or 1) / job.suite.parallel if job.suite.parallel else 0.0
-    files = dict.fromkeys(file for path in paths or ["."] for file in estimates.files.under(path))
-    for file in files:
+    for file, ids in estimates.tests_under(paths, job.tier.name).items():
         tests, measured = [], []
-        for name in estimates.tests_in(file, job.tier.name):
-            if scope.has_test(test_id := f"{file}::{name}"):
-                use = estimates.device_use(test_id, setting.conditions)
-                tests.append(Test(test_id, file_of(test_id), code=use.code if use else 0))
-                if use:
-                    measured.append(tests[-1])
+        for test_id in ids:
+            use = estimates.device_use(test_id, setting.conditions)
+            tests.append(Test(test_id, file, code=use.code if use else 0))
+            if use:
+                measured.append(tests[-1])
         timings = estimates.of_file(file)
         learned = {}
         if job.suite.learns_devices and group.accelerator and timings.device_use:

@@ -15,7 +15,7 @@ from nox_tiers.plan.timings.format import (
     HardwareTimings,
     Timings,
 )
-from nox_tiers.project.paths import PathIndex
+from nox_tiers.project.paths import PathIndex, Scope
 
 _GUESSED_TEST_SECONDS = 1.0
 _GUESSED_START_SECONDS = 0.5
@@ -67,7 +67,17 @@ class Estimates:
         records = (record for group in self._best_first for record in group.files.values())
         return {tier for record in records for tier in record.tiers}
 
-    def tests_in(self, file: str, tier: str) -> Collection[str]:
+    def tests_under(self, paths: Sequence[str], tier: str) -> dict[str, list[str]]:
+        """Return the ids of the tier's timed tests by file. An empty list of paths selects all."""
+        scope, by_file = Scope(paths), {}
+        for file in dict.fromkeys(
+            file for path in paths or ["."] for file in self.files.under(path)
+        ):
+            ids = (f"{file}::{name}" for name in self._tests_in(file, tier))
+            by_file[file] = list(filter(scope.has_test, ids))
+        return by_file
+
+    def _tests_in(self, file: str, tier: str) -> Collection[str]:
         """Return the names of the file's tests that the tier has run before.
 
         If no run has recorded the tier, or the file, return all of the file's timed tests.

@@ -43,17 +43,14 @@ def guess_tests(
 def _timed_tests(plan: Plan, job: Job, part: Part, conditions: str) -> Iterator[Test]:
     """Yield the part's timed tests, each as if it had a mark for what its file last took."""
     estimates = plan.estimates(job.hardware.name)
-    declared, narrowed = Scope(part.paths), Scope(part.narrowing)
-    paths = part.narrowing or part.paths or ["."]
-    for file in dict.fromkeys(file for path in paths for file in estimates.files.under(path)):
+    declared = Scope(part.paths)
+    for file, ids in estimates.tests_under(part.narrowing or part.paths, job.tier.name).items():
         timings, demand = estimates.of_file(file), None
         is_learned = job.suite.learns_devices and timings.device_use
         if timings.devices is not None and not is_learned:
             demand = Demand(timings.devices, timings.memory or None)
-        for name in estimates.tests_in(file, job.tier.name):
-            test_id = f"{file}::{name}"
-            is_wanted = declared.has_test(test_id) and narrowed.has_test(test_id)
-            if is_wanted and all(_may_match(keywords, test_id) for keywords in part.keywords):
+        for test_id in filter(declared.has_test, ids):
+            if all(_may_match(keywords, test_id) for keywords in part.keywords):
                 use = estimates.device_use(test_id, conditions)
                 yield Test(test_id, file, demand, code=use.code if use else 0)
 

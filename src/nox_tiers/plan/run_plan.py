@@ -68,13 +68,18 @@ class Plan:
             return by_group(self.from_store, self.committed)
         return by_group(self.committed)
 
-    @cached_property
-    def _available_jobs(self) -> list[Job]:
+    @property
+    def jobs(self) -> list[Job]:
+        return [placement.job for placement in self.placements]
+
+    @property
+    def available_jobs(self) -> list[Job]:
+        """The jobs that can run here."""
         return [placement.job for placement in self.placements if not placement.unavailable]
 
     @cached_property
     def has_several_pytests(self) -> bool:
-        return sum(not part.command for job in self._available_jobs for part in job.parts) > 1
+        return sum(not part.command for job in self.available_jobs for part in job.parts) > 1
 
     @cached_property
     def carried_id(self) -> Callable[[str], str]:
@@ -87,8 +92,7 @@ class Plan:
 
     @cached_property
     def _numbers(self) -> dict[PartKey, int]:
-        jobs = (placement.job for placement in self.placements)
-        parts = ((*job.key, part.index) for job in jobs for part in job.parts)
+        parts = ((*job.key, part.index) for job in self.jobs for part in job.parts)
         return {part: number for number, part in enumerate(parts)}
 
     def records(self, job: Job) -> bool:
@@ -110,7 +114,7 @@ class Plan:
         """Return whether the environment needs no build, or is used by a job that can run here."""
         if not self.must_build(environment):
             return True
-        return any(job.environment == environment for job in self._available_jobs)
+        return any(job.environment == environment for job in self.available_jobs)
 
     def describe_machine(self) -> str:
         machine = self.machine

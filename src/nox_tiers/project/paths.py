@@ -9,6 +9,7 @@ import hashlib
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import lru_cache
 
 
@@ -61,6 +62,15 @@ def _matcher(glob: str) -> Callable[[str], bool]:
         return GitIgnoreSpec.from_lines([anchored, f"{anchored}/**"]).match_file
     except (re.error, ValueError):  # A glob such as [z-a] matches nothing, as in a shell.
         return lambda file: False
+
+
+def matches_python_files(file: str, patterns: Iterable[str]) -> bool:
+    """Match a file as pytest does: by its name, or by its path's end if a pattern has a slash."""
+    name = file.rpartition("/")[2]
+    return any(
+        fnmatchcase(f"/{file}", f"*/{pattern}") if "/" in pattern else fnmatchcase(name, pattern)
+        for pattern in patterns
+    )
 
 
 def slug(*names: str) -> str:

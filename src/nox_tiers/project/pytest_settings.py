@@ -30,6 +30,7 @@ _SECTIONS = {
     "tox.ini": "pytest",
     "setup.cfg": "tool:pytest",
 }
+SETTINGS_FILES = tuple(_SECTIONS)
 _DEFAULT_NORECURSEDIRS = "*.egg .* _darcs build CVS dist node_modules venv {arch}"
 
 

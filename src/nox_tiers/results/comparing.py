@@ -15,8 +15,12 @@ from nox_tiers.results.outcomes import FAILING, PASSING
 from nox_tiers.results.result import Comparison, Result, Row, Slower
 from nox_tiers.units import show_duration
 
-# A test is listed as slower if it takes this many times as long, and this many seconds more.
+# A test is slower if it takes this many times as long, and this many seconds more.
 _SLOWER, _NOTICEABLE_SECONDS = 1.5, 0.5
+
+
+def is_slower(seconds: float, *, than: float) -> bool:
+    return seconds > max(_SLOWER * than, than + _NOTICEABLE_SECONDS)
 
 
 def compare(result: Result, base: Result, name: str, root: Path) -> Comparison:
@@ -44,7 +48,7 @@ def compare(result: Result, base: Result, name: str, root: Path) -> Comparison:
         elif row.outcome in PASSING and old.outcome in PASSING:
             took, takes = old.own_seconds, row.own_seconds
             seconds_added += takes - took
-            if takes > max(_SLOWER * took, took + _NOTICEABLE_SECONDS):
+            if is_slower(takes, than=took):
                 slower.append(Slower(row.id, round(took, 3), round(takes, 3)))
     files = PathIndex(file_of(row.id) for row in result.tests if "::" in row.id)
     absent = []

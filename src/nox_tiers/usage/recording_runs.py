@@ -161,7 +161,7 @@ def _add_facts(table: Table, ran: Mapping[str, Row], run: PartRun, project: Proj
 @contextmanager
 def recording(plan: Plan) -> Iterator[RecordMaker | None]:
     """Yield a RecordMaker with a temporary folder for logs, or None if no job records usage."""
-    if not any(plan.records(placement.job) for placement in plan.placements):
+    if not any(map(plan.records, plan.jobs)):
         yield None
         return
     with tempfile.TemporaryDirectory(prefix="nox-tiers-", ignore_cleanup_errors=True) as folder:

@@ -62,3 +62,15 @@ def test_only_what_the_history_proves_is_claimed(tmp_path, builds, line):
     comparison = compare_with_history(store, project, PLAN, result, project.root)
     failure = f"{result.tests[1].id} fails in the step step"
     assert headline(replace(result, comparison=comparison), PLAN) == line.replace("X", failure)
+
+
+@pytest.mark.parametrize("tier", ["l2", "l3"])
+@pytest.mark.parametrize("failure", ["tests", "tests/test_0_0_0.py", "engine::setup"])
+def test_a_failure_of_many_tests_last_passed_where_any_of_them_did(tmp_path, failure, tier):
+    project = load(Project(tmp_path).root)
+    store = HistoryStore.of(project, {"NOX_TIERS_HISTORY": str(tmp_path / "store")}, pytest.fail)
+    write_build(store, 0, "base", "passed")
+    result = made_result(1, failing=[0])
+    result = replace(result, tests=(replace(result.tests[0], id=failure, tier=tier),))
+    comparison = compare_with_history(store, project, PLAN, result, project.root)
+    assert comparison.last_passed == {failure: "base"}

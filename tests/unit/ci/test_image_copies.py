@@ -49,6 +49,17 @@ def test_a_changed_or_new_file_that_the_tests_rest_on_is_found(checkout, file):
         compare(checkout)
 
 
+def test_a_helper_that_the_image_lacks_is_found_where_only_testpaths_names_the_tests(checkout):
+    checkout.declare('l2 = Tier("l2")\nsuite = Suite("s")')
+    checkout.write("pytest.ini", "[pytest]\ntestpaths = tests")
+    ignored = shutil.ignore_patterns(".git")
+    shutil.copytree(checkout.root, checkout.scratch / "image", ignore=ignored, dirs_exist_ok=True)
+    compare(checkout)
+    checkout.write("tests/helper.py", "")
+    with pytest.raises(MachineFault, match=r"differs in tests/helper\.py;"):
+        compare(checkout)
+
+
 DELETED = ["engine/b.py", "helpers/util.py", "engine/config.json", "data/cases.txt"]
 
 

@@ -157,3 +157,8 @@ def test_the_ignore_that_is_shown_names_odd_files_exactly_and_many_by_their_fold
 def test_an_exception_to_nothing_is_refused():
     with pytest.raises(ValueError, match="put it after the path that contains it"):
         ignored(["!src"])
+
+
+def test_data_beside_tests_that_python_files_names_by_folder_runs_their_suite(running):
+    files = {"pytest.ini": "[pytest]\npython_files = checks/*.py", "src/a/checks/x.py": ""}
+    assert running("src/a/checks/cases.json", files, b="") == "a b"

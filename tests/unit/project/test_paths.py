@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from nox_tiers.project.paths import Scope, covers, may_overlap, slug
+from nox_tiers.project.paths import Scope, covers, matches_python_files, may_overlap, slug
 
 TEST = "tests/spec/test_a.py::TestX::test_p[a/b::c]"
 
@@ -66,3 +66,18 @@ def test_slugs_are_safe_file_names_that_never_collide():
     slugs = {slug(*parts) for parts in names}
     assert len(slugs) == len(names)
     assert all(re.fullmatch(r"[a-z0-9_-]{1,100}", name) for name in slugs)
+
+
+@pytest.mark.parametrize("root", ["", "/repo/"])
+@pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [
+        ("a_*.py", True),
+        ("checks/*.py", True),
+        ("deep/*.py", True),
+        ("eep/*.py", False),
+        ("d*", False),
+    ],
+)
+def test_python_files_are_matched_as_pytest_matches_them(root, pattern, matches):
+    assert matches_python_files(f"{root}checks/deep/a_b.py", [pattern]) == matches

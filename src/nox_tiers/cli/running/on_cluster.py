@@ -64,10 +64,9 @@ class ClusterPlan:
     @property
     def command(self) -> str:
         """A digest of what the call asks for, whichever way it is split into shards."""
-        jobs = (placed.job for placed in self.plan.placements)
         parts = [
             (job.key, part.index, part.narrowing, part.marks, part.keywords)
-            for job in jobs
+            for job in self.plan.jobs
             for part in job.parts
         ]
         arguments = map(secrets_of(self.plan).hide, self.plan.request.pytest_args)
@@ -87,11 +86,11 @@ def plan_for_cluster(
         for job in without_counterparts(select_jobs(project, request), groups)
     ]
     plan, _ = keep_wanted(Plan(project, request, Machine((), (), 0), placements))
-    there = [placed.job for placed in plan.placements if not placed.unavailable]
-    if plan.placements and not there:
+    there = plan.available_jobs
+    if plan.jobs and not there:
         raise UserError(
             f"no selected suite runs on a group in {cluster.name}; leave out --on, or give "
-            f'Hardware("{plan.placements[0].job.hardware.name}") cluster="{cluster.name}"'
+            f'Hardware("{plan.jobs[0].hardware.name}") cluster="{cluster.name}"'
         )
     if earlier:
         plan = replace(plan, committed=earlier.timings, seeds=earlier.seeds)

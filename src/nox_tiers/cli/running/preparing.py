@@ -39,7 +39,7 @@ def prepare(project: Project, request: Request, machine: Machine | None = None) 
     if not (is_in_ci() or request.step or project.needs_every_python):
         placements = [_unless_python_is_missing(placed, project, request) for placed in placements]
     plan, changes = keep_wanted(Plan(project, request, machine, placements))
-    jobs, root = [placed.job for placed in plan.placements], project.root
+    jobs, root = plan.jobs, project.root
     # A shard must fail if it cannot read the timings, or it would split unlike the other shards.
     is_shard = request.shard.total > 1
     snapshot = read_snapshot(project, request.snapshot, needed=is_shard)
@@ -61,7 +61,7 @@ def prepare(project: Project, request: Request, machine: Machine | None = None) 
 def keep_wanted(plan: Plan) -> tuple[Plan, Changes | None]:
     """Narrow a plan by paths, -k, -m, --lf and --changed. Also return what --changed has found."""
     project, request = plan.project, plan.request
-    all_jobs = [placed.job for placed in plan.placements]
+    all_jobs = plan.jobs
     jobs, last_failed = _narrowed(all_jobs, project, request)
     not_run: list[str] = []
     if last_failed or is_narrowed(request):
@@ -103,9 +103,8 @@ def empty_selections(plan: Plan, selected: Iterable[RowKey]) -> Iterator[str]:
     request = plan.request
     if not (request.last_failed or is_narrowed(request)):
         return
-    jobs = (placed.job for placed in plan.placements)
     prerequisites = {
-        (*job.key, part.index) for job in jobs for part in job.parts if part.prerequisite
+        (*job.key, part.index) for job in plan.jobs for part in job.parts if part.prerequisite
     }
     ids = [key[0] for key in selected if key[1:] not in prerequisites]
     yield from _mistyped_ids(request, ids)

@@ -76,8 +76,7 @@ class PolluterSearch:
         self._plan, self._out, self._run = plan, out, run
         self._runs = 0
         self._kept: Round | None = None
-        jobs = (placed.job for placed in plan.placements)
-        self._job = next(job for job in jobs if job.key == self._test.job_key)
+        self._job = next(job for job in plan.jobs if job.key == self._test.job_key)
         self._part = next(part for part in self._job.parts if part.index == self._test.part)
         if self._part.command:
             raise UserError(
@@ -108,7 +107,7 @@ class PolluterSearch:
         # An -x in the project's settings must not stop the run before it reaches the test.
         part = replace(part, args=(*part.args, "--maxfail=0"))
         parts = tuple(part if other is self._part else other for other in self._job.parts)
-        jobs = [placed.job for placed in self._plan.placements if placed.job is not self._job]
+        jobs = [job for job in self._plan.jobs if job is not self._job]
         plan = with_jobs(self._plan, [*jobs, replace(self._job, parts=parts)])
         return replace(plan, replay=Replay(((*earlier, self._test),)))
 

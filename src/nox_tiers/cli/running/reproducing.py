@@ -44,7 +44,7 @@ def prepare_replay(project: Project, request: Request, folder: Path) -> Plan:
     runs = {rows[0].run for rows in workers}
     infos = [run.info for run in result.runs if run.info.id in runs]
     plan = prepare(project, _with_recorded_options(project, request, workers, infos, folder))
-    runnable = {placed.job.key for placed in plan.placements if not placed.unavailable}
+    runnable = {job.key for job in plan.available_jobs}
     if not (kept := [rows for rows in workers if _job_of(rows) in runnable]):
         job = _job_of(workers[0])
         reasons = (placed.unavailable for placed in plan.placements if placed.job.key == job)
@@ -223,9 +223,8 @@ def _narrowed(plan: Plan, replay: Replay, infos: Sequence[RunInfo]) -> Plan:
         )
         return replace(job, parts=tuple(parts))
 
-    all_jobs = [placed.job for placed in plan.placements]
     jobs, held = with_what_comes_first(
-        plan.project, all_jobs, [job for job in map(replayed, all_jobs) if job.parts]
+        plan.project, plan.jobs, [job for job in map(replayed, plan.jobs) if job.parts]
     )
     parts = {(*job.key, part.index) for job in jobs for part in job.parts}
     if lost := next((rows[0] for rows in replay.workers if rows[0].part_key not in parts), None):

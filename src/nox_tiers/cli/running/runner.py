@@ -154,7 +154,7 @@ def _settings(info: RunInfo, folder: Path, scratch: Path) -> RunSettings:
 def describe(plan: Plan, checkout: Checkout | None = None) -> RunInfo:
     """Return the first entry of a run's journal, which says what runs and under what conditions."""
     request, secrets = plan.request, secrets_of(plan)
-    jobs = [placement.job for placement in plan.placements]
+    jobs = plan.jobs
     tiers = {job.tier.name: job.tier for job in jobs}
     used = {device for placement in plan.placements for device in placement.pool}
     devices = [device for device in plan.machine.devices if device in used]

@@ -10,7 +10,6 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator
-from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -18,16 +17,19 @@ from nox_tiers.errors import UserError
 from nox_tiers.host.environments.install_inputs import find_inputs
 from nox_tiers.plan.changes.changed_files import files_of
 from nox_tiers.plan.job import Job, Part
-from nox_tiers.project.paths import PathIndex, file_of, fixed_part, folders_above, is_glob
-from nox_tiers.project.pytest_settings import PytestSettings
+from nox_tiers.project.paths import (
+    PathIndex,
+    file_of,
+    fixed_part,
+    folders_above,
+    is_glob,
+    matches_python_files,
+)
+from nox_tiers.project.pytest_settings import SETTINGS_FILES, PytestSettings
 from nox_tiers.project.specs import EnvironmentSpec
 from nox_tiers.usage.outlining import is_test_file
 
-_PYTEST_SETTINGS = (
-    *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
-    *("pyproject.toml", "tox.ini", "setup.cfg"),
-)
-SETTINGS = ("noxfile.py", *_PYTEST_SETTINGS)
+SETTINGS = ("noxfile.py", *SETTINGS_FILES)
 _TEST_FOLDERS = frozenset({"test", "tests", "testing"})
 _WORD = re.compile(r"[^\s'\"=;&|<>()]+")
 _MODULE = re.compile(r"(?<!\S)-[mp] *(\w[\w.]*)")  # This matches `python -m x` and `pytest -p x`.
@@ -98,7 +100,7 @@ class OwnPaths:
         patterns = settings.python_files
         paths = {posixpath.normpath(f"{cwd}/**/{pattern}") for pattern in patterns}
         for file in self.files.under(cwd):
-            if any(fnmatchcase(posixpath.basename(file), pattern) for pattern in patterns):
+            if matches_python_files(file, patterns):
                 folders = [
                     folder
                     for folder in folders_above(file)
@@ -126,16 +128,6 @@ def is_for_tests(file: str) -> bool:
     """Return whether a file's name or folder says that it is there only for tests."""
     *folders, name = file.split("/")
     return is_test_file(name) or name == "conftest.py" or not _TEST_FOLDERS.isdisjoint(folders)
-
-
-def own_paths(job: Job) -> Iterator[str]:
-    """Yield the paths that the job's declaration alone shows, with no checkout to read."""
-    yield from SETTINGS
-    yield from named_by_scripts(job)
-    for part in job.parts:
-        if not part.command:
-            tests = [file_of(path) for path in part.paths or ("**/test_*.py", "**/*_test.py")]
-            yield from (*tests, *conftests_for(tests))
 
 
 def named_by_scripts(job: Job) -> Iterator[str]:
@@ -172,7 +164,7 @@ def conftests_for(paths: Collection[str]) -> set[str]:
 
 def settings_for(paths: Iterable[str]) -> set[str]:
     """Return each place where pytest looks for its settings when it is given these paths."""
-    places = (f"{folder}/{name}" for folder in _folders_of(paths) for name in _PYTEST_SETTINGS)
+    places = (f"{folder}/{name}" for folder in _folders_of(paths) for name in SETTINGS_FILES)
     return {*SETTINGS, *map(posixpath.normpath, places)}
 
 

@@ -7,9 +7,18 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from statistics import median
 
 from nox_tiers.project.specs import AS_FOUND, Project
+from nox_tiers.results.history.access import store_of
 from nox_tiers.results.history.flaky import flaky_and_polluted
 from nox_tiers.results.history.format import Summary
-from nox_tiers.results.history.summaries import Read, last_passes, passing_in
+from nox_tiers.results.history.local import latest_first
+from nox_tiers.results.history.summaries import (
+    Read,
+    is_whole,
+    last_passes,
+    passing_in,
+    summary_of,
+    without_output,
+)
 from nox_tiers.results.history.trend_format import (
     Cost,
     Failing,
@@ -20,14 +29,37 @@ from nox_tiers.results.history.trend_format import (
     Trends,
 )
 from nox_tiers.results.outcomes import FAILING
-from nox_tiers.results.result import Row
+from nox_tiers.results.result import Result, Row
 
 # A tier jumps at a run if the median of _WINDOW runs, from that one on, is _JUMP times the median
 # of the _WINDOW runs before it, and _LEAST_JUMP_SECONDS more. On each side, at least _FEWEST runs
 # must be at that side's level.
 _WINDOW, _FEWEST = 5, 3
 _JUMP, _LEAST_JUMP_SECONDS = 1.15, 1.0
+_MOST_SUMMARIES = 5000
 _MOST_PARTIAL_RESULTS = 50  # At most this many of a tier's are read to see what fails now.
+
+
+def trends_of_all_runs(project: Project) -> Trends:
+    """Return the trends in the history store, and in this checkout's runs that it lacks."""
+    store = store_of(project)
+    summaries = store.summaries(_MOST_SUMMARIES) if store else {}
+    stored = {machine.run for summary in summaries.values() for machine in summary.machines}
+    local = {
+        result.runs[0].info.id: result
+        for result in latest_first(project.root)
+        if result.runs and result.runs[0].info.id not in stored
+    }
+    for name, result in local.items():
+        summaries[name] = summary_of(result, whole=is_whole(result), in_ci=False)
+
+    def read(names: Sequence[str]) -> dict[str, Result]:
+        elsewhere = [name for name in names if name not in local]
+        found = store.results(elsewhere) if store else {}
+        # A local run is put in the form that the store has, so that the two can be compared.
+        return found | {name: without_output(local[name]) for name in names if name in local}
+
+    return trends_of(project, summaries, read)
 
 
 def trends_of(project: Project, summaries: Mapping[str, Summary], read: Read) -> Trends:

@@ -55,7 +55,7 @@ class Installs:
         from nox_tiers.host.environments.installer import Installer, refuse_shared_modules
         from nox_tiers.host.environments.store import Store
 
-        jobs = (placed.job for placed in self._plan.placements if placed.job.environment == spec)
+        jobs = (job for job in self._plan.jobs if job.environment == spec)
         has_scripts = any(job.suite.setup or job.suite.commands for job in jobs)
         store = Store(self._root, spec.name, has_scripts=has_scripts)
         self._stores.append(store)

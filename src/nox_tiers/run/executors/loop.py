@@ -66,7 +66,7 @@ class Loop:
         self._background = Background()
         self._children = Children(plan.project.root, settings.folder / "logs", secrets, report)
         self.installs = Installs(plan, self._children, report)
-        tiers = dict.fromkeys(placement.job.tier.name for placement in plan.placements)
+        tiers = dict.fromkeys(job.tier.name for job in plan.jobs)
         run = LedgerEntry(settings.run_id, describe_holder(" and ".join(tiers)), 0.0)
         self._host = Host(plan.machine, run, self._children.hold, self.post)
         self._after_sample: list[e.Said | e.Gone] = []
