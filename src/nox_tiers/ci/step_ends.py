@@ -1,7 +1,7 @@
 """Works out what became of each step of a plan.
 
 There are two sources. A job leaves results, and the service reports a `State` for each step. The
-two are turned into one `Finding`, and each finding has the `Ending` that result.json records.
+two are turned into one `StepFate`, and each fate has the `Ending` that result.json records.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from nox_tiers.results.result import Ending, Fault, Result, Run, StepEnd
 from nox_tiers.results.verdict import exit_status
 
 
-class Finding(Enum):
+class StepFate(Enum):
     """What happened to a step: its ending, and the words that follow its name in a report."""
 
     PASSED = "passed", ""
@@ -46,15 +46,15 @@ class Finding(Enum):
 
 
 # If a step has left no results, the service's word on it is all there is.
-_BY_STATE: dict[State, Finding] = {
-    "passed": Finding.PASSED,
-    "failed": Finding.RAW_STEP_FAILED,
-    "aborted": Finding.ABORTED,
-    "excused": Finding.SOFT_FAILED,
-    "skipped": Finding.SKIPPED,
-    "running": Finding.RUNNING,
-    "waiting": Finding.NOT_STARTED,
-    "unknown": Finding.NO_RESULT,
+_BY_STATE: dict[State, StepFate] = {
+    "passed": StepFate.PASSED,
+    "failed": StepFate.RAW_STEP_FAILED,
+    "aborted": StepFate.ABORTED,
+    "excused": StepFate.SOFT_FAILED,
+    "skipped": StepFate.SKIPPED,
+    "running": StepFate.RUNNING,
+    "waiting": StepFate.NOT_STARTED,
+    "unknown": StepFate.NO_RESULT,
 }
 
 
@@ -63,14 +63,14 @@ class JudgedStep:
     """A step of the plan, with what became of it."""
 
     step: PlannedStep
-    finding: Finding
-    cause: str = ""  # This fills the gap in the finding's words.
-    shards: tuple[int, ...] = ()  # If the step has several shards, the finding is about these.
+    fate: StepFate
+    cause: str = ""  # This fills the gap in the fate's words.
+    shards: tuple[int, ...] = ()  # If the step has several shards, the fate is about these.
     runs: tuple[Run, ...] = ()  # A job has the latest attempt of each of its shards here.
 
     @property
     def ending(self) -> Ending:
-        return self.finding.ending
+        return self.fate.ending
 
     @property
     def has_failed(self) -> bool:
@@ -78,10 +78,10 @@ class JudgedStep:
 
     @property
     def detail(self) -> str:
-        return self.finding.words.format(self.cause)
+        return self.fate.words.format(self.cause)
 
     def as_recorded(self, seconds: float | None) -> StepEnd:
-        blamed = self.cause if self.finding is Finding.DEPENDENCY_FAILED else ""
+        blamed = self.cause if self.fate is StepFate.DEPENDENCY_FAILED else ""
         return StepEnd(self.step.key, self.ending, self.detail, self.shards, blamed, seconds)
 
 
@@ -149,41 +149,41 @@ def _judge(
 ) -> JudgedStep:
     if isinstance(step, PlannedJob) and (evidence.runs_of(step) or evidence.refusals_of(step)):
         return _judge_by_results(step, state, evidence)
-    finding = _BY_STATE[state]
+    fate = _BY_STATE[state]
     if isinstance(step, PlannedJob) and state in ("passed", "failed", "aborted", "skipped"):
-        finding = Finding.NO_RESULT  # Only its results can make a job pass.
-    if finding in (Finding.PASSED, Finding.SOFT_FAILED, Finding.SKIPPED, Finding.RUNNING):
-        return JudgedStep(step, finding)
+        fate = StepFate.NO_RESULT  # Only its results can make a job pass.
+    if fate in (StepFate.PASSED, StepFate.SOFT_FAILED, StepFate.SKIPPED, StepFate.RUNNING):
+        return JudgedStep(step, fate)
     # A step whose dependency failed never started, whatever the service calls that.
     if failed := next((other for other in dependencies if other.has_failed), None):
         if step.is_held:
-            return JudgedStep(step, Finding.HELD)
-        is_indirect = failed.finding is Finding.DEPENDENCY_FAILED
+            return JudgedStep(step, StepFate.HELD)
+        is_indirect = failed.fate is StepFate.DEPENDENCY_FAILED
         blamed = failed.cause if is_indirect else failed.step.key
-        return JudgedStep(step, Finding.DEPENDENCY_FAILED, blamed)
+        return JudgedStep(step, StepFate.DEPENDENCY_FAILED, blamed)
     if excuse := _reason_not_to_have_run(step, state):
         return JudgedStep(step, excuse)
     if isinstance(step, PlannedJob) and evidence.was_narrowed(step):
-        return JudgedStep(step, Finding.NARROWED)
-    return JudgedStep(step, finding)
+        return JudgedStep(step, StepFate.NARROWED)
+    return JudgedStep(step, fate)
 
 
-def _reason_not_to_have_run(step: PlannedStep, state: State) -> Finding | None:
-    """Return the finding for a step that the plan allows to have left nothing, or else None."""
+def _reason_not_to_have_run(step: PlannedStep, state: State) -> StepFate | None:
+    """Return the fate for a step that the plan allows to have left nothing, or else None."""
     if step.is_barrier:
-        return Finding.PASSED
+        return StepFate.PASSED
     # The service may call a job "passed" when its condition has skipped it.
     has_run = state in ("failed", "aborted") or (state == "passed" and not step.may_be_skipped)
     if has_run:
         return None
     if step.is_held:
-        return Finding.HELD
+        return StepFate.HELD
     if state == "unknown" and isinstance(step, PlannedJob) and step.may_fail:
-        return Finding.SOFT_FAILED
+        return StepFate.SOFT_FAILED
     if step.may_be_skipped:
-        return Finding.SKIPPED
+        return StepFate.SKIPPED
     if step.is_judged_later:
-        return Finding.NOT_STARTED
+        return StepFate.NOT_STARTED
     return None
 
 
@@ -192,8 +192,8 @@ def _judge_by_results(job: PlannedJob, state: State, evidence: _Evidence) -> Jud
     runs = tuple(run for run, _ in attempts)
     total = runs[0].info.num_shards if runs else job.shards or 1
 
-    def judged(finding: Finding, cause: str = "", shards: Sequence[int] = ()) -> JudgedStep:
-        return JudgedStep(job, finding, cause, tuple(sorted(shards)) if total > 1 else (), runs)
+    def judged(fate: StepFate, cause: str = "", shards: Sequence[int] = ()) -> JudgedStep:
+        return JudgedStep(job, fate, cause, tuple(sorted(shards)) if total > 1 else (), runs)
 
     red = {run.info.shard_id: result for run, result in attempts if result.status != "passed"}
     failing = [shard for shard, result in red.items() if _would_fail_on_any_machine(result)]
@@ -201,25 +201,25 @@ def _judge_by_results(job: PlannedJob, state: State, evidence: _Evidence) -> Jud
     refusals = evidence.refusals_of(job)
     refused = [shard for shard in missing if shard in refusals]
     if state == "excused" and (missing or len(red) > len(failing)):
-        return judged(Finding.SOFT_FAILED)
+        return judged(StepFate.SOFT_FAILED)
     if failing:
-        finding = Finding.TESTS_SOFT_FAILED if job.may_fail else Finding.TESTS_FAILED
-        return judged(finding, red[failing[0]].reason, failing)
+        fate = StepFate.TESTS_SOFT_FAILED if job.may_fail else StepFate.TESTS_FAILED
+        return judged(fate, red[failing[0]].reason, failing)
     if state == "running" and (missing or red):
-        return judged(Finding.RUNNING)
+        return judged(StepFate.RUNNING)
     if refused:
         fault = refusals[refused[0]]
         if job.may_fail and not fault.retry:
-            return judged(Finding.SOFT_FAILED)
-        finding = Finding.BAD_MACHINE if fault.retry else Finding.BAD_INPUT
-        return judged(finding, fault.message.splitlines()[0], refused)
+            return judged(StepFate.SOFT_FAILED)
+        fate = StepFate.BAD_MACHINE if fault.retry else StepFate.BAD_INPUT
+        return judged(fate, fault.message.splitlines()[0], refused)
     if red:
-        return judged(Finding.CUT_SHORT, red[min(red)].reason, list(red))
+        return judged(StepFate.CUT_SHORT, red[min(red)].reason, list(red))
     if missing:
-        return judged(Finding.NO_RESULT, shards=missing)
+        return judged(StepFate.NO_RESULT, shards=missing)
     if state in ("failed", "aborted"):
-        return judged(Finding.FAILED_AFTER_TESTS)
-    return judged(Finding.PASSED)
+        return judged(StepFate.FAILED_AFTER_TESTS)
+    return judged(StepFate.PASSED)
 
 
 def _would_fail_on_any_machine(result: Result) -> bool:

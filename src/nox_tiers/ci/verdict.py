@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from nox_tiers.ci.handover import Gathered
 from nox_tiers.ci.plan import BuildPlan, PlannedJob
-from nox_tiers.ci.step_ends import Finding, JudgedStep, judge_steps
+from nox_tiers.ci.step_ends import JudgedStep, StepFate, judge_steps
 from nox_tiers.ci.timing import BuildClock
 from nox_tiers.results.joining import merge
 from nox_tiers.results.outcomes import FAILING
@@ -24,7 +24,7 @@ def absent_jobs(plan: BuildPlan, results: Sequence[Result]) -> list[str]:
     return [
         judged.step.key
         for judged in judge_steps(plan, results, {})
-        if judged.finding in (Finding.NO_RESULT, Finding.NARROWED) and not judged.runs
+        if judged.fate in (StepFate.NO_RESULT, StepFate.NARROWED) and not judged.runs
     ]
 
 
@@ -62,10 +62,10 @@ def _results_that_count(results: Sequence[Result], steps: Sequence[JudgedStep]) 
         if not result.runs and any(fault.step for fault in result.faults):
             continue  # That attempt could not start, which `_false_starts` reports.
         judged = jobs.get(result.runs[0].info.step) if len(result.runs) == 1 else None
-        finding = judged.finding if judged else None
-        if finding in (Finding.RUNNING, Finding.NOT_STARTED, Finding.SOFT_FAILED):
+        fate = judged.fate if judged else None
+        if fate in (StepFate.RUNNING, StepFate.NOT_STARTED, StepFate.SOFT_FAILED):
             continue  # Only some of its shards may be here, and the others must not seem lost.
-        yield _with_failures_excused(result) if finding is Finding.TESTS_SOFT_FAILED else result
+        yield _with_failures_excused(result) if fate is StepFate.TESTS_SOFT_FAILED else result
 
 
 def _faults_of(judged: JudgedStep) -> Iterator[Fault]:
@@ -90,16 +90,16 @@ def _faults_of(judged: JudgedStep) -> Iterator[Fault]:
 
 def _held_line(judged: JudgedStep, how_held: str) -> str | None:
     """Return the line that lists a step which has not passed, and does not fail the build."""
-    step, finding = judged.step, judged.finding
+    step, fate = judged.step, judged.fate
     job = step.job if isinstance(step, PlannedJob) else None
     name = f"{job} in {job.tier}" if job else step.key
-    if finding is Finding.HELD:
+    if fate is StepFate.HELD:
         return f"{name}: {how_held.format(suite=job.suite) if job else 'waits behind a block'}"
     if judged.ending == "not finished" and not step.is_awaited:
         return f"{name}: {judged.detail}; a later verdict judges the step {step.key}"
-    if finding is Finding.SKIPPED and job:
+    if fate is StepFate.SKIPPED and job:
         return f"{name}: skipped by its own condition"
-    if finding is Finding.SOFT_FAILED:
+    if fate is StepFate.SOFT_FAILED:
         return f"{name}: did not pass, which its soft_fail allows"
     return None
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 
-class Found(NamedTuple):
+class SearchEnd(NamedTuple):
     """How a search ended, with the positions of the polluters if it found any."""
 
     verdict: Literal["passes", "fails alone", "polluted", "unsteady"]
     polluters: tuple[int, ...] = ()
 
 
-def find_polluters(earlier: int, fails_after: Callable[[Sequence[int]], bool]) -> Found:
+def find_polluters(earlier: int, fails_after: Callable[[Sequence[int]], bool]) -> SearchEnd:
     """Find which of the `earlier` tests, that ran before a test, make it fail.
 
     `fails_after` runs the earlier tests at the given positions, then the test, and returns whether
@@ -22,9 +22,9 @@ def find_polluters(earlier: int, fails_after: Callable[[Sequence[int]], bool]) -
     until the polluters found so far are enough to break the test.
     """
     if not fails_after(range(earlier)):
-        return Found("passes")
+        return SearchEnd("passes")
     if not earlier or fails_after(()):
-        return Found("fails alone")
+        return SearchEnd("fails alone")
     needed: tuple[int, ...] = ()
     enough = earlier  # The test fails after this many earlier tests, followed by `needed`.
     while enough:
@@ -40,4 +40,4 @@ def find_polluters(earlier: int, fails_after: Callable[[Sequence[int]], bool]) -
         if enough and fails_after(needed):
             break
     # Check once more, or a test that fails by chance would always have some other test blamed.
-    return Found("polluted", needed) if fails_after(needed) else Found("unsteady")
+    return SearchEnd("polluted", needed) if fails_after(needed) else SearchEnd("unsteady")

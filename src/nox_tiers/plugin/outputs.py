@@ -19,7 +19,7 @@ from typing import Literal
 
 import pytest
 
-from nox_tiers.results.plugin_reports import PIECES, Format, Piece, beside, stamp_of
+from nox_tiers.results.plugin_reports import PIECES, Format, ReportPiece, beside, stamp_of
 from nox_tiers.run.messages import PytestRun
 
 Duty = Literal["reports", "runs tests", "only collects"]
@@ -86,7 +86,7 @@ class Outputs:
             return given
         first = self._claim(target)
         file = target if first else beside(target, self._name)
-        self._record_piece(Piece(form, str(target), str(file), self._name, stamp_of(file)))
+        self._record_piece(ReportPiece(form, str(target), str(file), self._name, stamp_of(file)))
         return given if first else file
 
     def _claim(self, target: Path) -> bool:
@@ -96,7 +96,7 @@ class Outputs:
             link.symlink_to(self._name)
         return str(link.readlink()) == self._name
 
-    def _record_piece(self, piece: Piece) -> None:
+    def _record_piece(self, piece: ReportPiece) -> None:
         with (self._run.shared / PIECES).open("a") as file:
             file.write(json.dumps(piece) + "\n")
 
@@ -128,7 +128,7 @@ class Outputs:
             yield
             for file in (file for file in files if stamp_of(file) not in (None, before[file])):
                 copy = shutil.copyfile(file, self._run.shared / uuid.uuid4().hex)
-                self._record_piece(Piece("unknown", str(file), str(copy), self._name, None))
+                self._record_piece(ReportPiece("unknown", str(file), str(copy), self._name, None))
 
 
 def _absolute(path: str | Path) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from nox_tiers.run.messages import MOST_TEXT, Summary
+from nox_tiers.run.messages import MOST_TEXT, PluginSummary
 
 
 class Summaries:
@@ -58,7 +58,7 @@ class Summaries:
         self._finished_at = self._position()
         return (yield)
 
-    def summary(self, *, has_controller: bool) -> Summary:
+    def summary(self, *, has_controller: bool) -> PluginSummary:
         """Return the text and the warnings that nox is to show for this process.
 
         A worker's terminal summary covers only a few tests, so it is dropped if a controller has a
@@ -66,9 +66,9 @@ class Summaries:
         """
         last = () if self._finished_at is None else ((self._finished_at, self._position()),)
         if has_controller or self._terminal is None:
-            return Summary(self._text_of(last), (), shows_warnings=False)
+            return PluginSummary(self._text_of(last), (), shows_warnings=False)
         warnings = dict.fromkeys(
             warning.message for warning in self._terminal.stats.get("warnings", ())
         )
         text = self._text_of([*self._sections, *last])
-        return Summary(text, tuple(warnings), self._terminal.hasopt("w"))
+        return PluginSummary(text, tuple(warnings), self._terminal.hasopt("w"))

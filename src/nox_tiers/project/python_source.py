@@ -21,7 +21,7 @@ _INDENT = "    "
 _LONGEST_NAME = 48
 
 
-class Call:
+class GeneratedCall:
     """A call in the generated code. Keyword arguments that are empty or false are omitted."""
 
     def __init__(self, name: str, /, *arguments: object, **keywords: object) -> None:
@@ -88,7 +88,7 @@ def _lines(lead: str, value: object, margin: str, end: str) -> str:
     """Format a value on one line if it fits, and otherwise with one line for each member."""
     line = f"{margin}{lead}{_flat(value)}{end}"
     if len(line) > _WIDTH and isinstance(value, str) and "\n" in value:
-        value = Call('"\\n".join', value.split("\n"))
+        value = GeneratedCall('"\\n".join', value.split("\n"))
     opening, members, closing = _structure(value)
     if len(line) <= _WIDTH or not members:
         return line + "\n"
@@ -105,7 +105,7 @@ def _structure(value: object) -> tuple[str, list[tuple[str, object]], str]:
     """Split a value into its opening text, its members with their keys, and its closing text."""
     if isinstance(value, Variable):
         return value.name, [], ""
-    if isinstance(value, Call):
+    if isinstance(value, GeneratedCall):
         named = [(f"{key}=", member) for key, member in value.keywords.items()]
         return f"{value.name}(", [*(("", member) for member in value.arguments), *named], ")"
     if isinstance(value, Mapping):

@@ -11,7 +11,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from nox_tiers.results.page.rendering import render
-from nox_tiers.results.plugin_reports import PIECES, Format, Piece, beside, stamp_of
+from nox_tiers.results.plugin_reports import PIECES, Format, ReportPiece, beside, stamp_of
 from nox_tiers.storage import write_whole
 from nox_tiers.wording import listing
 
@@ -19,8 +19,8 @@ from nox_tiers.wording import listing
 def join_pieces(shared: Path) -> Iterator[str]:
     """Join the pieces that are listed in this folder. Yield a note for each report left apart."""
     lines = (shared / PIECES).read_text().splitlines() if (shared / PIECES).exists() else []
-    by_target: dict[Path, dict[str, Piece]] = {}
-    for piece in (Piece(*json.loads(line)) for line in lines):
+    by_target: dict[Path, dict[str, ReportPiece]] = {}
+    for piece in (ReportPiece(*json.loads(line)) for line in lines):
         if stamp_of(Path(piece.file)) not in (None, piece.before):
             by_target.setdefault(Path(piece.target), {})[piece.writer] = piece
     for target, by_writer in by_target.items():
@@ -82,7 +82,7 @@ def _join_junit(target: Path, files: Sequence[Path]) -> None:
     first.write(target, encoding="utf-8", xml_declaration=True)
 
 
-def _keep_apart(target: Path, pieces: Sequence[Piece]) -> str:
+def _keep_apart(target: Path, pieces: Sequence[ReportPiece]) -> str:
     """Give each job its own file, in a format that cannot be joined. Return a note of that."""
     files = [beside(target, piece.writer) for piece in pieces]
     for piece, file in zip(pieces, files, strict=True):

@@ -16,7 +16,7 @@ PIECES = "pieces.jsonl"  # This lists the pieces, in the folder that a run's pro
 Format = Literal["lines", "json", "junit", "page", "unknown"]
 
 
-class Piece(NamedTuple):
+class ReportPiece(NamedTuple):
     """One process's share of a plugin's report file."""
 
     format: Format

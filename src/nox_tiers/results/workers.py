@@ -74,14 +74,16 @@ def after_others(result: Result) -> set[RowKey]:
 
 
 @dataclass
-class Work:
+class WorkerRows:
     """What one worker ran. A test is given by the index of its row in the result."""
 
     tests: list[int] = field(default_factory=list)  # These are in order of time.
     attempts: list[tuple[int, EarlierAttempt]] = field(default_factory=list)  # These were replaced.
 
 
-WorkByWorker = dict[tuple[str, str | None], Work]  # The keys are a run's id and a worker's name.
+WorkByWorker = dict[
+    tuple[str, str | None], WorkerRows
+]  # The keys are a run's id and a worker's name.
 
 
 def work_by_worker(result: Result) -> WorkByWorker:
@@ -93,9 +95,11 @@ def work_by_worker(result: Result) -> WorkByWorker:
             continue
         run = row.run or only_run
         if row.worker and row.start is not None:
-            by_worker.setdefault((run, row.worker), Work()).tests.append(index)
+            by_worker.setdefault((run, row.worker), WorkerRows()).tests.append(index)
         for attempt in row.earlier:
-            by_worker.setdefault((run, attempt.worker), Work()).attempts.append((index, attempt))
+            by_worker.setdefault((run, attempt.worker), WorkerRows()).attempts.append(
+                (index, attempt)
+            )
     for work in by_worker.values():
         work.tests.sort(key=lambda index: result.tests[index].start or 0.0)
     return by_worker

@@ -26,9 +26,9 @@ from nox_tiers.run.gangs.members import layout_of
 from nox_tiers.run.messages import (
     WITHOUT_CWD,
     Collect,
+    PluginSummary,
     PytestRun,
     StalePreload,
-    Summary,
 )
 from nox_tiers.run.progress import Section
 from nox_tiers.run.shared import Shared
@@ -159,7 +159,7 @@ class PartCollection:
     def _note_cold(self, why: str) -> None:
         self._shared.out.note(f"workers start cold, without preload: {why}")
 
-    def show_summary(self, summary: Summary, log: str) -> None:
+    def show_summary(self, summary: PluginSummary, log: str) -> None:
         out, job = self._shared.out, self.job.key
         if summary.warnings:
             out.note(

@@ -19,10 +19,10 @@ from nox_tiers.run.messages import (
     Collecting,
     Configured,
     Halted,
+    PluginSummary,
     Proceed,
     Refused,
     StalePreload,
-    Summary,
 )
 from nox_tiers.run.outbox import Outbox
 from nox_tiers.run.processes import EXIT_SECONDS, Process
@@ -48,7 +48,7 @@ class ControllerProcess(Process):
         self.stale: StalePreload | None = None
         self.halted = ""  # A plugin stopped the session for this reason.
         self.refusal = ""  # The process could not start for this reason.
-        self.summary: Summary | None = None
+        self.summary: PluginSummary | None = None
 
     def _launch(self) -> None:
         self._out.put(self._command)
@@ -76,7 +76,7 @@ class ControllerProcess(Process):
                 self.halted = reason
             case Refused(reason):
                 self.refusal = reason
-            case Summary():
+            case PluginSummary():
                 self.summary = message
 
     def gone(self, event: Gone) -> None:

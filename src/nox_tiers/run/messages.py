@@ -180,7 +180,7 @@ class StalePreload(NamedTuple):
     reason: str
 
 
-class Summary(NamedTuple):
+class PluginSummary(NamedTuple):
     """What pytest's plugins printed at the end of the session."""
 
     text: str

@@ -186,7 +186,7 @@ class PytestWorker(WorkerProcess):
                 if last:
                     self.can_change_outcomes = False
                     self._enter("finishing")
-            case m.Summary() if self._last_test:
+            case m.PluginSummary() if self._last_test:
                 self.dispatch.collection.show_summary(message, self._log)
             case _:
                 super().hear(message)

@@ -129,7 +129,7 @@ def test_each_fault_of_a_driver_fails_its_own_check(project, check_here, monkeyp
         {"faults": {"cuInit": "hang"}},
     ]
 
-    class ImpatientWorker(trials.Worker):
+    class ImpatientWorker(trials.TrialWorker):
         """A minute is too long to wait for a driver that hangs, so device 5 alone gets less."""
 
         def __init__(self, template, spawn, *others):
@@ -141,7 +141,7 @@ def test_each_fault_of_a_driver_fails_its_own_check(project, check_here, monkeyp
             self.has_started = True
             return super().next_report(limit)
 
-    monkeypatch.setattr(trials, "Worker", ImpatientWorker)
+    monkeypatch.setattr(trials, "TrialWorker", ImpatientWorker)
     host = FakeHost(project.scratch / "host", cards)
     run = check_here(host, NOX_TIERS_RELEASE_TIMEOUT="1s")
     failures = {key: why for key, (outcome, why) in lines_of(run).items() if outcome == FAILED}

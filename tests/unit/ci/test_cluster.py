@@ -15,7 +15,7 @@ from nox_tiers.ci.cluster import agent, orders
 from nox_tiers.ci.cluster.attempts import Attempts
 from nox_tiers.ci.cluster.connection import Connection
 from nox_tiers.ci.cluster.jobs import groups_on, plan_jobs, sbatch_options, without_counterparts
-from nox_tiers.ci.cluster.snapshot import Snapshot, differing_files
+from nox_tiers.ci.cluster.snapshot import TreeSnapshot, differing_files
 from nox_tiers.ci.cluster.submissions import Submission
 from nox_tiers.cli.running import cluster_job
 from nox_tiers.errors import MachineFault, UserError
@@ -153,7 +153,7 @@ def test_the_copy_follows_every_change_and_keeps_only_ignored_files(tmp_path, mo
     copies = []
 
     def send(resumed=None):
-        snapshot = Snapshot.of(root)
+        snapshot = TreeSnapshot.of(root)
         sent = snapshot.send(Loopback(folder), resumed)
         copies.append(sent)
         tree = Path(sent.folder, agent.TREE)
@@ -176,7 +176,7 @@ def test_the_copy_follows_every_change_and_keeps_only_ignored_files(tmp_path, mo
     assert send(copies[0].copy)[:2] == (0, made)
     assert [sent.is_as_left for sent in copies] == [False, True, False]
     with pytest.raises(UserError, match=r"git ignores x\.secret"):
-        Snapshot.of(root).refuse_if_unsent(root, [".", "kept::a", "deleted", "x.secret::a"])
+        TreeSnapshot.of(root).refuse_if_unsent(root, [".", "kept::a", "deleted", "x.secret::a"])
 
     (tree / "kept").write_text("2")
     (root / "becomes_folder").unlink()

@@ -161,4 +161,5 @@ def test_an_exception_to_nothing_is_refused():
 
 def test_data_beside_tests_that_python_files_names_by_folder_runs_their_suite(running):
     files = {"pytest.ini": "[pytest]\npython_files = checks/*.py", "src/a/checks/x.py": ""}
-    assert running("src/a/checks/cases.json", files, b="") == "a b"
+    assert running("src/a/checks/cases.json", files, b="") == ALL
+    assert running("src/a/other/cases.json", files, b="") == "a lint"

@@ -3,7 +3,7 @@
 import pytest
 from support.made_results import made_result
 
-from nox_tiers.results.terminal.progress import Board, CiLines, Doing
+from nox_tiers.results.terminal.progress import Board, CiLines, WorkerStatus
 
 
 def test_lines_of_two_scripts_never_run_into_each_other(capsys):
@@ -20,7 +20,7 @@ def test_lines_of_two_scripts_never_run_into_each_other(capsys):
 def test_progress_comes_once_a_minute(capsys):
     board = Board(budgets={"l2": 600.0}, seconds={"l2": 150.0}, selected=9)
     board.outcomes.update(passed=3, crashed=1)
-    board.workers["gw0"] = Doing("tests/test_a.py::test_slow", ("0",), 1000.0)
+    board.workers["gw0"] = WorkerStatus("tests/test_a.py::test_slow", ("0",), 1000.0)
     view = CiLines(board)
     for now in range(1000, 1130):
         view.tick(now)

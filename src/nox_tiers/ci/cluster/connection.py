@@ -21,7 +21,7 @@ _SSH_OPTIONS = ("-T", "-o", "ServerAliveInterval=10", "-o", "ServerAliveCountMax
 _GOODBYE_SECONDS = 0.1
 
 
-class Refused(UserError):
+class ClusterRefused(UserError):
     """The cluster could not do what was asked, and has said why."""
 
 
@@ -69,7 +69,7 @@ class Connection:
     def ask(self, request: str, *arguments: object) -> Any:
         """Call a method of `agent.Agent`, and return its value.
 
-        Raise Refused if the method fails, and MachineFault if the connection has dropped.
+        Raise ClusterRefused if the method fails, and MachineFault if the connection has dropped.
         """
         return self._exchange(json.dumps({"do": request, "with": arguments}).encode() + b"\n")
 
@@ -83,7 +83,7 @@ class Connection:
                 if line.startswith(agent.MARK) and line.endswith(b"\n"):
                     answer = json.loads(line.removeprefix(agent.MARK))
                     if "error" in answer:
-                        raise Refused(f"on {self.cluster.name}: {answer['error']}")
+                        raise ClusterRefused(f"on {self.cluster.name}: {answer['error']}")
                     return answer["value"]
         raise MachineFault(
             f"the connection to {self.cluster.name} has dropped, so any jobs there will stop; "

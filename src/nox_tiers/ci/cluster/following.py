@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from nox_tiers.ci.cluster import agent, orders
 from nox_tiers.ci.cluster.attempts import Attempts
-from nox_tiers.ci.cluster.connection import Refused
+from nox_tiers.ci.cluster.connection import ClusterRefused
 from nox_tiers.ci.cluster.jobs import ClusterJob
 from nox_tiers.ci.cluster.relay import Relay
 from nox_tiers.ci.cluster.submissions import Submission, Submissions, remedy_for
@@ -73,7 +73,7 @@ class Follower:
             self._submissions.cancel()
             while self._submissions.under_way and time.monotonic() < self._give_up_at:
                 self._poll()
-        except (MachineFault, Refused) as error:
+        except (MachineFault, ClusterRefused) as error:
             self._fail(Fault(str(error), retry=isinstance(error, MachineFault)))
         for submission, job in self._job_of.items():
             self._attempts[job].ended(submission, was_stopped=True)
@@ -118,7 +118,7 @@ class Follower:
         try:
             self._job_of[self._submissions.submit(name, arguments, job.options, files)] = job
             self._waiting.remove(job)
-        except Refused as refusal:
+        except ClusterRefused as refusal:
             self._queue_is_full = bool(self._job_of and _QUEUE_IS_FULL.search(str(refusal)))
             if _SLURM_IS_DOWN.search(str(refusal)):
                 self._fail(Fault(f"Slurm does not answer {refusal}; try again later", retry=True))

@@ -16,7 +16,7 @@ RECORD = "cluster.json"  # This is in the logs/ of the folder that a run with --
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedOrder:
     """What all the jobs of a run get."""
 
     format: int

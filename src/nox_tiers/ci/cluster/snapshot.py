@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nox_tiers.ci.cluster import agent
-from nox_tiers.ci.cluster.connection import Connection, Refused
+from nox_tiers.ci.cluster.connection import ClusterRefused, Connection
 from nox_tiers.errors import UserError
 from nox_tiers.project.checkout import untracked_files
 from nox_tiers.project.git import git, top_of
@@ -53,14 +53,14 @@ class Sent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class TreeSnapshot:
     """The files to send, as they were when the run began."""
 
     top: Path
     files: Mapping[str, str]  # This has the digest of each file, by its path from `top`.
 
     @classmethod
-    def of(cls, root: Path) -> Snapshot:
+    def of(cls, root: Path) -> TreeSnapshot:
         """Return the snapshot of the git checkout that has this folder."""
         top = top_of(root)
         if not top or git(root, "check-ignore", "--quiet", ".") is not None:
@@ -120,7 +120,7 @@ class Snapshot:
                 folder, last_run = connection.ask(
                     "open", cluster.folder, f"{key}-{number}", run, cluster.slurm is not None
                 )
-            except Refused as refusal:
+            except ClusterRefused as refusal:
                 remedy = "give its Cluster a folder= in which you can write and lock files"
                 raise UserError(f"{refusal}; {remedy}") from None
             if folder:

@@ -7,7 +7,7 @@ from contextlib import closing
 
 from nox_tiers.ci.cluster.connection import Connection
 from nox_tiers.ci.cluster.jobs import groups_on, sbatch_options
-from nox_tiers.ci.cluster.snapshot import Snapshot
+from nox_tiers.ci.cluster.snapshot import TreeSnapshot
 from nox_tiers.ci.cluster.submissions import Submissions
 from nox_tiers.errors import UserError
 from nox_tiers.project.git import place_in_checkout
@@ -18,7 +18,7 @@ from nox_tiers.terminal_text import indented, show, warn
 
 def ask_each_group(project: Project, cluster: ClusterSpec, arguments: Sequence[str]) -> int:
     """Call nox with these arguments on each group, and print its output. Return the exit status."""
-    groups, snapshot = groups_on(project, cluster), Snapshot.of(project.root)
+    groups, snapshot = groups_on(project, cluster), TreeSnapshot.of(project.root)
     if cluster.slurm is None:  # All its groups are then the same host.
         groups = groups[:1]
     has_failed = False

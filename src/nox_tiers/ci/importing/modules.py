@@ -21,7 +21,7 @@ from nox_tiers.ci.importing.ordering import Pipeline
 from nox_tiers.ci.importing.scripts import Script, exports
 from nox_tiers.ci.importing.triggers import as_if_changed, either
 from nox_tiers.project.python_source import (
-    Call,
+    GeneratedCall,
     Names,
     Variable,
     assignment,
@@ -67,7 +67,7 @@ def modules_for(imported: Imported) -> dict[str, str]:
     for step in imported.steps:
         by_name.setdefault(step.name, []).append(step)
     run_all, suites = imported.pipeline.run_all, _usable_in_after(imported.steps)
-    by_file: dict[Path, dict[str, list[Call]]] = {}
+    by_file: dict[Path, dict[str, list[GeneratedCall]]] = {}
     for name, members in by_name.items():
         first = members[0]
         calls = [_suite(members, suites, run_all)] if first.script else _raw_steps(first, run_all)
@@ -96,25 +96,27 @@ def _tiers(pipeline: Pipeline, notes: Sequence[str]) -> str:
             'unclaimed=, and to name what no test reads, as in ignore=["*.md", "docs/"].'
         )
     unclaimed = "warn" if has_sources else None
-    l2 = Call("Tier", "l2", on="pull_request", sources=pipeline.run_all, unclaimed=unclaimed)
+    l2 = GeneratedCall(
+        "Tier", "l2", on="pull_request", sources=pipeline.run_all, unclaimed=unclaimed
+    )
     blocks = [advice, comment(about) + assignment("l2", l2)]
     if has_sources or any(step.optional for step in pipeline.steps):
         blocks.append(
             comment("This tier runs the optional steps too, whatever has changed.")
-            + assignment("nightly", Call("Tier", "nightly", on="schedule"))
+            + assignment("nightly", GeneratedCall("Tier", "nightly", on="schedule"))
         )
     blocks.append(
         comment("Nothing is installed: the steps' images or agents need nox-tiers beside pytest.")
-        + assignment("default", Call("Environment", "default", system=True))
+        + assignment("default", GeneratedCall("Environment", "default", system=True))
     )
     return module("Imported from Buildkite. Search sessions/ for what is left to check.", blocks)
 
 
-def _hardware(name: str, group: Group) -> Call:
+def _hardware(name: str, group: Group) -> GeneratedCall:
     step = {"plugins": json.loads(group.container)} if group.container else {}
     if "$" in group.queue:  # The upload fills in a variable in step=, but not in queue=.
         step["agents"] = {"queue": group.queue}
-    return Call(
+    return GeneratedCall(
         "Hardware",
         name,
         accelerator=group.accelerator,
@@ -128,7 +130,9 @@ def _hardware(name: str, group: Group) -> Call:
 
 
 def _steps(
-    calls: Mapping[str, list[Call]], headings: Mapping[str, str], comments: Mapping[str, str]
+    calls: Mapping[str, list[GeneratedCall]],
+    headings: Mapping[str, str],
+    comments: Mapping[str, str],
 ) -> str:
     """Return the module for the steps of one file. Each argument is keyed by a step's name."""
     blocks = list(_name_repeats([call for of_name in calls.values() for call in of_name]))
@@ -136,7 +140,7 @@ def _steps(
         names = list(neighbours)
         if heading:
             steps = [call.arguments[0] for name in names for call in calls[name]]
-            group = Call("Step", {"group": heading, "steps": steps})
+            group = GeneratedCall("Step", {"group": heading, "steps": steps})
             blocks.append("".join(comments[name] for name in names) + assignment(names[0], group))
         else:
             for name in names:
@@ -193,7 +197,9 @@ def _origin(members: Sequence[Converted]) -> str:
     return "".join(map(comment, sentences))
 
 
-def _suite(members: Sequence[Converted], suites: Mapping[str, str], run_all: Sequence[str]) -> Call:
+def _suite(
+    members: Sequence[Converted], suites: Mapping[str, str], run_all: Sequence[str]
+) -> GeneratedCall:
     """Return the Suite for a step and its mirror, which are the `members`.
 
     `suites` maps an old key to the name of its suite, for the suites that `after` can name.
@@ -210,7 +216,7 @@ def _suite(members: Sequence[Converted], suites: Mapping[str, str], run_all: Seq
     if first.old.runs_only_with_all:
         sources = list(run_all)
     targets = [
-        Call(
+        GeneratedCall(
             "Target",
             member.hardware,
             optional=member.old.optional,
@@ -223,7 +229,7 @@ def _suite(members: Sequence[Converted], suites: Mapping[str, str], run_all: Seq
     setup = [_setup_line(line, script) for line in script.setup]
     if first.absent and not setup:
         setup = [_EMPTY_SETUP]
-    return Call(
+    return GeneratedCall(
         "Suite",
         first.name,
         parts=parts,
@@ -247,13 +253,13 @@ def _own_sources(old: OldStep, of_suite: Sequence[str]) -> list[str]:
     return [] if old.optional or old.sources == of_suite else old.sources
 
 
-def _parts(script: Script) -> Iterator[Call]:
+def _parts(script: Script) -> Iterator[GeneratedCall]:
     names, shared = Names({"setup"}), script.env
     for line in script.parts:
         env = {name: value for name, value in line.env.items() if name not in shared}
         if line.pytest:
             paths = [line.pytest.paths] if line.pytest.paths else []
-            part = Call("Pytest", *paths, args=line.pytest.args, env=env)
+            part = GeneratedCall("Pytest", *paths, args=line.pytest.args, env=env)
             if not line.pytest.as_module:  # The checkout must not shadow an installed wheel.
                 part.keywords["cwd_on_path"] = False
             yield part
@@ -262,7 +268,7 @@ def _parts(script: Script) -> Iterator[Call]:
             if len(script.parts) == 1 and "\n" in line.written:
                 name = "script"
             cwd = line.cwd if line.cwd != script.cwd else None
-            yield Call("Command", line.written, name=name, cwd=cwd, env=env)
+            yield GeneratedCall("Command", line.written, name=name, cwd=cwd, env=env)
 
 
 def _setup_line(line: Line, script: Script) -> str:
@@ -298,7 +304,7 @@ def _without(mapping: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: value for name, value in mapping.items() if name not in names}
 
 
-def _raw_steps(step: Converted, run_all: Sequence[str]) -> list[Call]:
+def _raw_steps(step: Converted, run_all: Sequence[str]) -> list[GeneratedCall]:
     """Return the Steps for an old step. If l2 may leave it out, the nightly gets its own copy."""
     old = step.old
     keys = dict(old.fields)
@@ -317,12 +323,12 @@ def _raw_steps(step: Converted, run_all: Sequence[str]) -> list[Call]:
         changed = as_if_changed(either([old.sources, run_all]))
         in_l2 = [{**keys, "if_changed": keys.get("if_changed") or changed}]
     else:
-        return [Call("Step", keys)]
-    calls = [Call("Step", mapping, tiers=["l2"]) for mapping in in_l2]
-    return [*calls, Call("Step", keys, tiers=["nightly"])]
+        return [GeneratedCall("Step", keys)]
+    calls = [GeneratedCall("Step", mapping, tiers=["l2"]) for mapping in in_l2]
+    return [*calls, GeneratedCall("Step", keys, tiers=["nightly"])]
 
 
-def _name_repeats(calls: Sequence[Call]) -> Iterator[str]:
+def _name_repeats(calls: Sequence[GeneratedCall]) -> Iterator[str]:
     """Yield a variable for each long value that steps repeat, and use it in their calls.
 
     What YAML's anchors kept in one place, such as plugins, is then in one place again.
@@ -341,12 +347,12 @@ def _name_repeats(calls: Sequence[Call]) -> Iterator[str]:
                 step[key] = Variable(named[repeat])
 
 
-def _step_mappings(call: Call) -> Iterator[dict[str, object]]:
+def _step_mappings(call: GeneratedCall) -> Iterator[dict[str, object]]:
     step = call.arguments[0] if call.name == "Step" else call.keywords.get("step")
     if isinstance(step, dict):
         yield step
     targets = call.keywords.get("hardware")
     if isinstance(targets, list):
         for target in targets:
-            if isinstance(target, Call):
+            if isinstance(target, GeneratedCall):
                 yield from _step_mappings(target)

@@ -11,7 +11,7 @@ from typing import Any
 from nox_tiers.cli.init.package import Package
 from nox_tiers.host.environments.installed import canonical
 from nox_tiers.host.environments.requirements_files import lines_of
-from nox_tiers.project.python_source import Call
+from nox_tiers.project.python_source import GeneratedCall
 
 _LOCK = "uv.lock"
 _FOR_TESTS = ("test", "tests", "testing")
@@ -42,14 +42,14 @@ class Requirements:
         words = ["-e", project] if self.is_installable else []
         return [*words, *(word for file in self.files for word in ("-r", file))]
 
-    def as_environment(self) -> Call:
+    def as_environment(self) -> GeneratedCall:
         if self.is_locked:
-            return Call(
+            return GeneratedCall(
                 "Environment", "default", lock=_LOCK, groups=self.groups, extras=self.extras
             )
         # With groups alone, the environment installs the checkout if that is a package.
         install = self._install if self.extras or not self.groups else None
-        return Call("Environment", "default", install=install, groups=self.groups)
+        return GeneratedCall("Environment", "default", install=install, groups=self.groups)
 
 
 def find_requirements(root: Path) -> Requirements:

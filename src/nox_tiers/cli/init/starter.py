@@ -14,7 +14,7 @@ from nox_tiers.cli.init.noxfiles import Noxfile
 from nox_tiers.cli.init.requirements import Requirements
 from nox_tiers.plan.resolving import split_filters
 from nox_tiers.project.paths import Scope
-from nox_tiers.project.python_source import Call, Names, assignment, comment, module
+from nox_tiers.project.python_source import GeneratedCall, Names, assignment, comment, module
 from nox_tiers.units import count_of
 
 _MARK = re.compile(rb"^[^#\n]*?\bmark\.(\w+)", re.MULTILINE)
@@ -64,19 +64,19 @@ def modules_for(tests: Tests, needs: Requirements, noxfile: Noxfile) -> dict[str
         "This suite runs pytest's own test paths. The first run gives each test all GPUs and "
         "measures what it uses, so that later runs can put several tests on one GPU. If tests "
         "share state, parallel=1 and split=False keep them in order on one worker."
-    ) + assignment("tests", Call("Suite", name, devices="auto"))
+    ) + assignment("tests", GeneratedCall("Suite", name, devices="auto"))
     blocks = [*_tiers(tests), suite, _environment(needs)]
     return {"tiers.py": module(about, [*blocks, *_examples(tests.files, names, noxfile.prefix)])}
 
 
 def _tiers(tests: Tests) -> list[str]:
-    l2 = Call("Tier", "l2", marks=tests.l2_marks, budget="10m", on="pull_request")
+    l2 = GeneratedCall("Tier", "l2", marks=tests.l2_marks, budget="10m", on="pull_request")
     blocks = [comment("Pull requests. A run that is over its budget warns.") + assignment("l2", l2)]
     if {"core_model", "advanced_model"} <= tests.marks:
         marks = tests.with_addopts("advanced_model")
-        l3 = Call("Tier", "l3", marks=marks, includes=["l2"], budget="30m", on="merge")
+        l3 = GeneratedCall("Tier", "l3", marks=marks, includes=["l2"], budget="30m", on="merge")
         blocks.append(comment("After a merge.") + assignment("l3", l3))
-    nightly = Call("Tier", "nightly", budget="3h", on="schedule")
+    nightly = GeneratedCall("Tier", "nightly", budget="3h", on="schedule")
     return [*blocks, comment("All that plain pytest runs.") + assignment("nightly", nightly)]
 
 
@@ -93,20 +93,22 @@ def _environment(needs: Requirements) -> str:
 def _examples(files: Sequence[str], names: Names, prefix: str) -> list[str]:
     """Return further declarations, commented out so that the tests stay those of plain pytest."""
     suites = [
-        Call("Suite", names.take(posixpath.basename(path), "tests"), paths=[path], devices="auto")
+        GeneratedCall(
+            "Suite", names.take(posixpath.basename(path), "tests"), paths=[path], devices="auto"
+        )
         for path in _folders(files)
     ]
     examples = {
         "In place of the suite above, each folder can be a suite with its own session. "
         f"`nox -s {prefix}audit` then lists the files that are in no suite.": suites,
         "With no Hardware, tests use this machine's devices. CI needs a queue= or runs_on=.": [
-            Call("Hardware", "gpu", accelerator="nvidia", devices=1, queue="gpu")
+            GeneratedCall("Hardware", "gpu", accelerator="nvidia", devices=1, queue="gpu")
         ],
     }
     return [_commented_out(about, calls) for about, calls in examples.items() if calls]
 
 
-def _commented_out(about: str, calls: list[Call]) -> str:
+def _commented_out(about: str, calls: list[GeneratedCall]) -> str:
     code = "".join(assignment(str(call.arguments[0]), call) for call in calls)
     code = f"from nox_tiers import {calls[0].name}\n{code}"
     return comment(about) + "#\n" + textwrap.indent(code, "# ")

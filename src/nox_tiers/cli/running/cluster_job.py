@@ -40,7 +40,7 @@ def run_order(project: Project, request: Request, file: Path, folder: RunFolder)
     remedy = "install the same release of nox-tiers here and on the cluster"
     order = read_json(file, orders.Order, newest=orders.FORMAT, remedy=remedy)
     shared = read_json(
-        file.parents[1] / orders.SHARED, orders.Shared, newest=orders.FORMAT, remedy=remedy
+        file.parents[1] / orders.SHARED, orders.SharedOrder, newest=orders.FORMAT, remedy=remedy
     )
     if differing := differing_files(project.root / shared.top, shared.files):
         raise UserError(
@@ -74,7 +74,9 @@ def run_order(project: Project, request: Request, file: Path, folder: RunFolder)
         return run.exit_status(exit_status(run.result()))
 
 
-def _plan(project: Project, named: Request, order: orders.Order, shared: orders.Shared) -> Plan:
+def _plan(
+    project: Project, named: Request, order: orders.Order, shared: orders.SharedOrder
+) -> Plan:
     request = replace(
         named,
         hardware=order.hardware,

@@ -14,7 +14,7 @@ from nox_tiers.ci.cluster.connection import Connection
 from nox_tiers.ci.cluster.following import Follower
 from nox_tiers.ci.cluster.jobs import ClusterJob, groups_on, plan_jobs, without_counterparts
 from nox_tiers.ci.cluster.relay import Relay
-from nox_tiers.ci.cluster.snapshot import Copy, Snapshot
+from nox_tiers.ci.cluster.snapshot import Copy, TreeSnapshot
 from nox_tiers.ci.cluster.submissions import Submissions
 from nox_tiers.cli.running.folders import RunFolder
 from nox_tiers.cli.running.preparing import empty_selections, is_narrowed, keep_wanted
@@ -122,7 +122,7 @@ def run_on_cluster(project: Project, request: Request, folder: RunFolder) -> int
         earlier, journals = _read_earlier(folder.own_folder_in(request.resume))
     else:
         folder.claim()  # No old result may stay if this run is killed while it plans.
-    planned, snapshot = plan_for_cluster(project, request, earlier), Snapshot.of(project.root)
+    planned, snapshot = plan_for_cluster(project, request, earlier), TreeSnapshot.of(project.root)
     if earlier:
         _refuse_other_run(earlier, planned, snapshot)
     snapshot.refuse_if_unsent(project.root, request.paths)
@@ -175,7 +175,7 @@ def _read_earlier(folder: Path) -> tuple[orders.Record, dict[str, JobJournal]]:
     return record, journals
 
 
-def _refuse_other_run(earlier: orders.Record, planned: ClusterPlan, snapshot: Snapshot) -> None:
+def _refuse_other_run(earlier: orders.Record, planned: ClusterPlan, snapshot: TreeSnapshot) -> None:
     """Refuse to resume a run that had another cluster, working tree or command line."""
     for has_changed, cause in (
         (earlier.cluster != planned.cluster.name, f"it ran on {earlier.cluster}"),
@@ -189,7 +189,7 @@ def _refuse_other_run(earlier: orders.Record, planned: ClusterPlan, snapshot: Sn
             )
 
 
-def _record(planned: ClusterPlan, snapshot: Snapshot, copy: Copy) -> orders.Record:
+def _record(planned: ClusterPlan, snapshot: TreeSnapshot, copy: Copy) -> orders.Record:
     return orders.Record(
         orders.FORMAT,
         planned.cluster.name,
@@ -202,9 +202,9 @@ def _record(planned: ClusterPlan, snapshot: Snapshot, copy: Copy) -> orders.Reco
     )
 
 
-def _shared(planned: ClusterPlan, snapshot: Snapshot, checkout: Checkout) -> orders.Shared:
+def _shared(planned: ClusterPlan, snapshot: TreeSnapshot, checkout: Checkout) -> orders.SharedOrder:
     plan, request = planned.plan, planned.plan.request
-    return orders.Shared(
+    return orders.SharedOrder(
         orders.FORMAT,
         planned.cluster.name,
         os.path.relpath(snapshot.top, plan.project.root.resolve()),

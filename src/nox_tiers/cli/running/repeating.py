@@ -14,7 +14,7 @@ from nox_tiers.cli.running.preparing import with_jobs
 from nox_tiers.cli.running.runner import secrets_of
 from nox_tiers.errors import UserError
 from nox_tiers.plan.job import Part
-from nox_tiers.plan.polluters import Found, find_polluters
+from nox_tiers.plan.polluters import SearchEnd, find_polluters
 from nox_tiers.plan.replay import Replay
 from nox_tiers.plan.run_plan import Plan
 from nox_tiers.project.paths import file_of
@@ -137,7 +137,7 @@ class PolluterSearch:
         show(f"Run {self._runs}: {outcome} {how}")
         return outcome in FAILED_ONCE
 
-    def _explain(self, answer: Found) -> str:
+    def _explain(self, answer: SearchEnd) -> str:
         assert self._kept
         test = one_line(self._test.id)
         again = RerunCommands(self._kept.result).until_fail(self._test)

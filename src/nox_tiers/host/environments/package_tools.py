@@ -28,7 +28,7 @@ _DO_NOT_FIT = (
 )
 
 
-class Step(NamedTuple):
+class InstallCommand(NamedTuple):
     """One command of an install."""
 
     argv: Sequence[str]
@@ -38,7 +38,7 @@ class Step(NamedTuple):
     unset: tuple[str, ...] = ()
 
 
-RunStep = Callable[[Step], Awaitable[None]]
+RunStep = Callable[[InstallCommand], Awaitable[None]]
 
 
 class Pip:
@@ -50,7 +50,7 @@ class Pip:
 
     async def create(self, python: Python) -> None:
         argv = virtualenv_command(python, self._folder)
-        await self._run(Step(argv, self._log, "Check its python=."))
+        await self._run(InstallCommand(argv, self._log, "Check its python=."))
 
     async def install_nox_tiers(self) -> None:
         wheel = await in_thread(partial(own_wheel.write, self._folder))
@@ -78,7 +78,7 @@ class Pip:
         remedy = (
             "Check its install=, and the index that pip uses. If it has pins, try `nox -s lock`."
         )
-        await self._run(Step(argv, self._log, remedy))
+        await self._run(InstallCommand(argv, self._log, remedy))
 
 
 def virtualenv_command(python: Python, folder: Path) -> list[str]:
@@ -161,4 +161,4 @@ class Uv(Pip):
     async def _uv(self, arguments: Sequence[str], remedy: str) -> None:
         env = {"UV_PROJECT_ENVIRONMENT": str(self._folder)}
         argv = [find_uv(), *arguments]
-        await self._run(Step(argv, self._log, remedy, env, OVERRIDING_VARIABLES))
+        await self._run(InstallCommand(argv, self._log, remedy, env, OVERRIDING_VARIABLES))

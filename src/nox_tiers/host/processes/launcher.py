@@ -235,9 +235,9 @@ class Template:
 
     def __init__(self, recipe: starting.Recipe, on_cold: Callable[[str], None]) -> None:
         self._recipe, self._on_cold = recipe, on_cold
-        self._running: tuple[starting.Started, _AsyncLink] | None = None
+        self._running: tuple[starting.StartedTemplate, _AsyncLink] | None = None
 
-    def _start(self) -> tuple[starting.Started, _AsyncLink]:
+    def _start(self) -> tuple[starting.StartedTemplate, _AsyncLink]:
         if self._running is None or not self._running[1].open:
             self.close()
             started = starting.start(self._recipe)

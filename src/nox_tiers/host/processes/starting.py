@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
     warm_up: tuple[str, ...] = ()  # a function to call first, and then the modules to pass to it
 
 
-class Started(NamedTuple):
+class StartedTemplate(NamedTuple):
     """A template's process, and our end of the link to it."""
 
     process: subprocess.Popen[bytes]
@@ -31,7 +31,7 @@ class Started(NamedTuple):
     output: IO[bytes]  # it is shown only if the template dies
 
 
-_ahead: dict[Recipe, Started] = {}
+_ahead: dict[Recipe, StartedTemplate] = {}
 
 
 def unblock_signals() -> None:
@@ -44,7 +44,7 @@ def unblock_signals() -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
-def start(recipe: Recipe) -> Started:
+def start(recipe: Recipe) -> StartedTemplate:
     """Start a template, or return the one that `ahead_of_need` has started for this recipe."""
     if recipe in _ahead:
         return _ahead.pop(recipe)
@@ -60,10 +60,10 @@ def start(recipe: Recipe) -> Started:
         start_new_session=True,
     )
     os.close(theirs)
-    return Started(process, ours, output)
+    return StartedTemplate(process, ours, output)
 
 
-def stop(started: Started) -> None:
+def stop(started: StartedTemplate) -> None:
     started.process.kill()  # it has nothing to save, and may be deep in an import
     started.process.wait()
 

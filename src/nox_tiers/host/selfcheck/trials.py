@@ -31,7 +31,7 @@ from nox_tiers.host.ledger import LOCK_SECONDS, Ledger, LedgerEntry, OwnLease, d
 from nox_tiers.host.machine import Device, Machine, MemoryUse
 from nox_tiers.host.processes.launcher import Template
 from nox_tiers.host.processes.orders import Spawn
-from nox_tiers.host.selfcheck.worker import ENTRY, Failed, NotTried, Task, Worker
+from nox_tiers.host.selfcheck.worker import ENTRY, Failed, NotTried, TrialTask, TrialWorker
 from nox_tiers.host.slack import idle_allowance_of, release_timeout
 from nox_tiers.run.executors.background import in_thread
 from nox_tiers.secrets.hiding import Secrets
@@ -152,11 +152,11 @@ class _Trials:
 
     @asynccontextmanager
     async def _worker(
-        self, gpus: Sequence[Device], leases: Sequence[OwnLease], task: Task
-    ) -> AsyncIterator[Worker]:
+        self, gpus: Sequence[Device], leases: Sequence[OwnLease], task: TrialTask
+    ) -> AsyncIterator[TrialWorker]:
         """Start a worker that sees only `gpus`, and kill it when the block ends."""
         spawn = self._spawn._replace(env=mask_for(self._machine, gpus))
-        worker = Worker(self._template, spawn, leases, task)
+        worker = TrialWorker(self._template, spawn, leases, task)
         try:
             await worker.next_report(_ANSWER_SECONDS)
             yield worker
@@ -171,7 +171,7 @@ class _Trials:
             lease = self._add_lease({})
         with ExitStack() as own_lock:
             own_lock.callback(lease.release, vacant=False)
-            async with self._worker([], [lease], Task()):
+            async with self._worker([], [lease], TrialTask()):
                 own_lock.close()  # as if nox had been killed
                 if not self._is_valid(lease):
                     raise Failed(
@@ -227,7 +227,9 @@ class _Trials:
                     self._cleanup.callback(lease.release, vacant=False)
 
     async def _mask(self, gpus: Sequence[Device], vendor: str) -> Trial:
-        async with self._worker(gpus, [self._leases[gpu] for gpu in gpus], Task(vendor)) as worker:
+        async with self._worker(
+            gpus, [self._leases[gpu] for gpu in gpus], TrialTask(vendor)
+        ) as worker:
             _, visible = await worker.next_report(_ANSWER_SECONDS)
         yield self._compare_visible(gpus, vendor, visible)
 
@@ -236,7 +238,7 @@ class _Trials:
             raise NotTried(self._why_not_free[gpu])
         before = await self._bytes_in_use(gpu)
         size = 0 if before is None else min(_TAKEN_BYTES, gpu.memory // 4)
-        task = Task(gpu.vendor, size, [DRIVERS[gpu.vendor].identity_of(gpu)])
+        task = TrialTask(gpu.vendor, size, [DRIVERS[gpu.vendor].identity_of(gpu)])
         async with self._worker([gpu], [self._leases[gpu]], task) as worker:
             version, visible = await worker.next_report(_ANSWER_SECONDS)
             yield version

@@ -27,7 +27,7 @@ class NotTried(Exception):
     """A check cannot be made on this host now. The message says why."""
 
 
-class Task(NamedTuple):
+class TrialTask(NamedTuple):
     """What a worker does after it has said that it started."""
 
     vendor: str | None = None  # start this driver, and report its version and visible devices
@@ -40,7 +40,7 @@ def main(link: Link, files: Sequence[int]) -> None:
     packet = link.receive()
     assert packet
     task = packet.message
-    assert isinstance(task, Task)
+    assert isinstance(task, TrialTask)
     link.send("started")
     try:
         if task.vendor:
@@ -55,11 +55,11 @@ def main(link: Link, files: Sequence[int]) -> None:
     link.receive()
 
 
-class Worker:
+class TrialWorker:
     """The nox process's handle on one worker, whose keeper shares `leases`."""
 
     def __init__(
-        self, template: Template, spawn: Spawn, leases: Sequence[OwnLease], task: Task
+        self, template: Template, spawn: Spawn, leases: Sequence[OwnLease], task: TrialTask
     ) -> None:
         self._reports: asyncio.Queue[object] = asyncio.Queue()
         self.is_stuck = False  # whether it has survived SIGKILL

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from nox_tiers.results.clocks import on_the_clock, time_taken
 from nox_tiers.results.page.naming import run_name
 from nox_tiers.results.result import ON_THE_CLOCK, Activity, Result, Run, Span
-from nox_tiers.results.workers import Work, WorkByWorker
+from nox_tiers.results.workers import WorkByWorker, WorkerRows
 from nox_tiers.terminal_text import one_line
 from nox_tiers.units import count_of, show_duration
 from nox_tiers.wording import listing
@@ -110,7 +110,7 @@ def _job_of(span: Span) -> tuple[str | None, ...]:
     return span.tier, span.suite, span.hardware
 
 
-class Step(NamedTuple):
+class PathLine(NamedTuple):
     """One line of the table."""
 
     span: Span
@@ -124,7 +124,7 @@ class PathTable(NamedTuple):
     """The longest steps of one critical path, under a sentence that sums the path up."""
 
     caption: str
-    steps: list[Step]
+    steps: list[PathLine]
     seconds: float  # The bars are drawn on this scale.
 
 
@@ -132,7 +132,7 @@ def path_table(result: Result, path: CriticalPath, work: WorkByWorker) -> PathTa
     spans = _without_overlap(path.spans)
     longest = sorted(spans, key=_seconds, reverse=True)[:_MOST_STEPS]
     steps = [
-        _step(result, span, work.get((path.run.info.id, span.worker), Work()))
+        _step(result, span, work.get((path.run.info.id, span.worker), WorkerRows()))
         for span in sorted(longest, key=lambda span: span.start)
     ]
     where = f", in its slowest run, {run_name(path.run.info)}" if len(result.runs) > 1 else ""
@@ -167,16 +167,16 @@ def _totals(spans: Sequence[Span]) -> str:
     return listing(f"{show_duration(totals[name])} {name}" for name in names)
 
 
-def _step(result: Result, span: Span, work: Work) -> Step:
+def _step(result: Result, span: Span, work: WorkerRows) -> PathLine:
     devices = f" on {listing(span.devices, most=8)}" if span.devices else ""
     where = " · ".join(filter(None, [span.suite, (span.worker or "") + devices]))
     if span.activity != "run":
-        return Step(span, _NAMES[span.activity], where, "", "")
+        return PathLine(span, _NAMES[span.activity], where, "", "")
     tests, attempt = _describe_tests(result, span, work), _describe_attempts(result, span, work)
-    return Step(span, _NAMES[span.activity], where, tests, attempt)
+    return PathLine(span, _NAMES[span.activity], where, tests, attempt)
 
 
-def _describe_tests(result: Result, span: Span, work: Work) -> str:
+def _describe_tests(result: Result, span: Span, work: WorkerRows) -> str:
     def start_of(index: int) -> float:
         return result.tests[index].start or 0.0
 
@@ -188,7 +188,7 @@ def _describe_tests(result: Result, span: Span, work: Work) -> str:
     return count_of(len(rows), "test") + shared
 
 
-def _describe_attempts(result: Result, span: Span, work: Work) -> str:
+def _describe_attempts(result: Result, span: Span, work: WorkerRows) -> str:
     within = [pair for pair in work.attempts if span.start <= pair[1].start < span.end]
     if not within:
         return ""

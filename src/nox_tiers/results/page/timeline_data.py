@@ -15,7 +15,7 @@ from nox_tiers.results.page.naming import run_name
 from nox_tiers.results.page.rendering import visible
 from nox_tiers.results.page.stacking import Block, stack
 from nox_tiers.results.result import Activity, EarlierAttempt, Result, Run, Span
-from nox_tiers.results.workers import Work, WorkByWorker
+from nox_tiers.results.workers import WorkByWorker, WorkerRows
 from nox_tiers.terminal_text import one_line
 from nox_tiers.units import show_duration, show_size
 
@@ -74,7 +74,7 @@ def _tracks(result: Result, run: Run, work_by_worker: WorkByWorker) -> Iterator[
         # In a stored result, a worker may have started on no device. That start is its own track.
         grouped.setdefault((span.worker or index, span.devices), []).append(span)
     for (_, devices), spans in grouped.items():
-        work = work_by_worker.get((run.info.id, spans[0].worker), Work())
+        work = work_by_worker.get((run.info.id, spans[0].worker), WorkerRows())
         tests = work.tests if work.tests and result.tests[work.tests[0]].devices == devices else []
         attempts = [(index, old) for index, old in work.attempts if old.devices == devices]
         claims = {result.tests[index].memory for index in tests}

@@ -24,7 +24,7 @@ _MOST_RUNNING_SHOWN = 3
 _LINE_AND_ENDING = re.compile(r"([^\r\n]*)(\r?\n|\r|\Z)")
 
 
-class Doing(NamedTuple):
+class WorkerStatus(NamedTuple):
     """What one worker is doing now."""
 
     what: str
@@ -39,12 +39,14 @@ class Board:
     devices: tuple[str, ...] = ()
     budgets: dict[str, float | None] = field(default_factory=dict)  # Each tier's budget.
     seconds: Mapping[str, float] = field(default_factory=dict)  # Each tier's clock so far.
-    workers: dict[str, Doing] = field(default_factory=dict)
+    workers: dict[str, WorkerStatus] = field(default_factory=dict)
     waits: dict[str, str] = field(default_factory=dict)  # Downloads, installs and other runs.
     selected: int = 0
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     verbosity: dict[PartKey, int] = field(default_factory=dict)
-    imports: dict[str, Doing] = field(default_factory=dict)  # The processes that are collecting.
+    imports: dict[str, WorkerStatus] = field(
+        default_factory=dict
+    )  # The processes that are collecting.
     files_reached: set[str] = field(default_factory=set)  # Collection has come to these files.
 
     def expect(self, tests: int) -> None:
@@ -60,7 +62,7 @@ class Board:
     def set_clocks(self, seconds: Mapping[str, float]) -> None:
         self.seconds = seconds
 
-    def set_worker(self, worker: str, doing: Doing | None) -> None:
+    def set_worker(self, worker: str, doing: WorkerStatus | None) -> None:
         if doing:
             self.workers[worker] = doing
         else:
@@ -80,9 +82,9 @@ class Board:
             self.imports.pop(process, None)
         elif PurePosixPath(path).suffix:
             self.files_reached.add(path)
-            self.imports[process] = Doing(path, (), now)
+            self.imports[process] = WorkerStatus(path, (), now)
         else:
-            self.imports[process] = Doing("plugins and conftests", (), now)
+            self.imports[process] = WorkerStatus("plugins and conftests", (), now)
 
     def describe_collection(self, now: float) -> str:
         """Say how far collection has got, and name the import that has lasted longest, if any."""
@@ -93,7 +95,7 @@ class Board:
         return f"collecting: {files} so far, importing {_with_time(slowest, now)}"
 
 
-def _with_time(doing: Doing, now: float) -> str:
+def _with_time(doing: WorkerStatus, now: float) -> str:
     return f"{one_line(doing.what, 100)} ({show_duration(round(now - doing.since))})"
 
 

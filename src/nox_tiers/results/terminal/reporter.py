@@ -7,7 +7,7 @@ import time
 from nox_tiers.results.journal import Journal
 from nox_tiers.results.outcomes import FAILING
 from nox_tiers.results.result import Row, RowKey, Selected
-from nox_tiers.results.terminal.progress import Doing, Lines
+from nox_tiers.results.terminal.progress import Lines, WorkerStatus
 from nox_tiers.run import progress
 from nox_tiers.secrets.hiding import Secrets
 
@@ -29,7 +29,7 @@ class Reporter:
                 board.set_worker(worker, None)
             case progress.Doing(worker, what, devices):
                 shown = self.secrets.hide_in_id(what or "")
-                board.set_worker(worker, Doing(shown, devices, time.monotonic()))
+                board.set_worker(worker, WorkerStatus(shown, devices, time.monotonic()))
             case Row():
                 self._row(report)
             case progress.Clocks(seconds):

@@ -23,7 +23,7 @@ from nox_tiers.run.executors.children import Children
 from nox_tiers.run.progress import Say
 
 if TYPE_CHECKING:
-    from nox_tiers.host.environments.package_tools import Step
+    from nox_tiers.host.environments.package_tools import InstallCommand
     from nox_tiers.host.environments.store import Store
 
 
@@ -78,7 +78,7 @@ class Installs:
                 f"in {store.home} and in the temporary folder."
             ) from error
 
-    async def _run(self, spec: EnvironmentSpec, store: Store, step: Step) -> None:
+    async def _run(self, spec: EnvironmentSpec, store: Store, step: InstallCommand) -> None:
         """Run one step of an install, whose keeper shares the lock. Raise if the step fails."""
         ended: asyncio.Queue[Said | Gone] = asyncio.Queue()
         spawn = Spawn(dict(step.env), str(self._root), argv=tuple(step.argv), unset=step.unset)

@@ -99,7 +99,7 @@ class Ranks(Gang):
                     self._say(message)
             case m.TornDown(error, last=False):
                 self._say(m.TornDown(f"On {self._members[member].label}:\n{error}", last=False))
-            case m.Summary() if member == 0:
+            case m.PluginSummary() if member == 0:
                 self._say(message)
             case m.StalePreload():
                 self._say(message)

@@ -45,7 +45,7 @@ BLIND = "blind"  # Something may have gone unseen. The text says why.
 Thing = tuple[str, int, str]
 
 
-class Log:
+class LogWriter:
     """Writes one process's entries. A descendant writes each at once, since it may be killed."""
 
     def __init__(self, path: str, how: str, *digests: str) -> None:

@@ -16,7 +16,7 @@ from posix import O_ACCMODE, O_WRONLY, getcwd
 
 from nox_tiers.usage.tracing import children, dynamo, log
 from nox_tiers.usage.tracing.calls import Calls
-from nox_tiers.usage.tracing.log import BLIND, CODE, INNER, OPENED, READ, Log, Thing
+from nox_tiers.usage.tracing.log import BLIND, CODE, INNER, OPENED, READ, LogWriter, Thing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Recorder:
         self._seen: set[object] = set()
         self._counts: dict[object, int] = {}  # This counts each function's calls.
         self._busy: set[int] = set()  # These threads are inside a handler.
-        self._log = Log(path, log.STARTED, *children.own_digests())
+        self._log = LogWriter(path, log.STARTED, *children.own_digests())
         # This is set once torch.compile has been told to skip the recorder.
         self._is_hidden = False
         self._calls = Calls(self._called, self._libraries, self.blind)
@@ -104,7 +104,7 @@ class Recorder:
         self._calls.stop()
 
     def _begin(self, path: str, how: str) -> None:
-        self._log = Log(path, how)
+        self._log = LogWriter(path, how)
         self._seen.clear()
         self._counts.clear()
         self._calls.again()
