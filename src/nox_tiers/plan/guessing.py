@@ -17,7 +17,7 @@ from nox_tiers.plan.routing import RoutedTest
 from nox_tiers.plan.run_plan import Plan
 from nox_tiers.plan.selecting import Router, share_of
 from nox_tiers.project.expressions import evaluate
-from nox_tiers.project.paths import Scope
+from nox_tiers.project.paths import Scope, file_of
 from nox_tiers.results.conditions import Installed
 
 
@@ -30,10 +30,16 @@ def guess_tests(
     conditions = setting_here(plan.project, placement, part).conditions
     # Usage runs every test that loads a changed module, unless collection shows that it imports.
     modules = frozenset(doubt.path for choice in plan.choices.values() for doubt in choice.doubts)
+    failed = {test_id for choice in plan.choices.values() for test_id in choice.failed}
 
     def manifest_of(other: OtherPart) -> Manifest:
-        tests = tuple(_timed_tests(plan, other.job, other.part, conditions))
-        return Manifest(tests, modules=modules, installed=installed)
+        tests = {test.id: test for test in _timed_tests(plan, other.job, other.part, conditions)}
+        # Usage also runs what comes before a test that has failed, and such a test has no time.
+        by_file = {test.file: test for test in tests.values()}
+        for test_id in sorted(failed - tests.keys()):
+            if neighbour := by_file.get(file_of(test_id)):
+                tests[test_id] = neighbour._replace(id=test_id)
+        return Manifest(tuple(tests.values()), modules=modules, installed=installed)
 
     manifest = manifest_of(OtherPart(placement.job, part))
     routing = router.route(placement, part, manifest, manifest_of)

@@ -17,6 +17,7 @@ from nox_tiers.run import commands as c
 from nox_tiers.run import events as e
 from nox_tiers.run import messages as m
 from nox_tiers.units import GIB
+from nox_tiers.usage.choice import Choice
 
 FILES = ["tests/test_a.py", "tests/test_b.py"]
 NO_TRAITS = Traits()
@@ -25,12 +26,12 @@ CONFIGURED = m.Configured({"RUN": "7"}, uncaptured=False)
 FOUND = m.Found(frozenset(f"{file}::test_it" for file in FILES), frozenset())
 
 
-def timed_run(devices=1, seconds=60, request=None, gpus=2, **settings):
+def timed_run(devices=1, seconds=60, request=None, gpus=2, choices=None, **settings):
     """Return a run on two cards, whose two files have timings."""
     files = {file: FileTimings(tests={"test_it": seconds}, devices=devices) for file in FILES}
     timings = Timings(hardware={"local": HardwareTimings({"s": 5}, files, {"s": 5})})
     suite = SuiteSpec("s", parts=(PytestSpec(("tests",)),), **settings)
-    run = Run(plan_of([suite], gpus=gpus, learned=timings, request=request))
+    run = Run(plan_of([suite], gpus=gpus, learned=timings, request=request, choices=choices or {}))
     run.play(e.Tick(RAM))
     return run
 
@@ -102,6 +103,14 @@ def test_no_worker_starts_early_if_it_would_be_the_only_one(how):
     commands = timed_run(**how).says("p1", CONFIGURED)
     assert not only(c.Lease, commands)
     assert sent(m.Proceed, commands) == ["p1"]
+
+
+@pytest.mark.parametrize(("failed_files", "workers"), [([], []), (FILES, WORKERS)])
+def test_the_guess_leaves_out_what_usage_will(failed_files, workers):
+    failed = {f"{file}::test_that_failed" for file in failed_files}
+    choice = Choice(left_out={f"{file}::test_it" for file in FILES}, failed=failed)
+    run = timed_run(choices={("l2", "s", "local", 0): choice})
+    assert launched(run.says("p1", CONFIGURED)) == workers
 
 
 def test_a_guess_neither_waits_nor_queues_for_the_devices_of_another_run():
