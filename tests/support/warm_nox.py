@@ -49,7 +49,7 @@ def _serve():
     import gc
     import signal
 
-    import nox._cli  # noqa: F401
+    import nox.tasks  # noqa: F401
 
     import nox_tiers.cli.run
     import nox_tiers.cli.sessions
