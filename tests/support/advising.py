@@ -29,14 +29,14 @@ def quick_facts(project, tool, *args, status=0):
 def quick_tool(project, tool, *args):
     """Run a tool in a fork of this process, which saves the second that nox takes to start."""
     module = importlib.import_module(f"nox_tiers.cli.{tool}")
-    return _in_a_fork(project, module.main, tool, args, project.env)
+    return _in_a_fork(project, module.main, tool, args, None)
 
 
 def quick_run(project, *args, env=None):
     """Run the tier l2 with real workers, as `project.run` does, but without starting nox."""
     out = project.scratch / f"out-{uuid.uuid4().hex[:8]}"
     main = partial(importlib.import_module("nox_tiers.cli.run").main, named=Request(tier="l2"))
-    done = _in_a_fork(project, main, "l2", ("--out", out, *args), project.env | (env or {}))
+    done = _in_a_fork(project, main, "l2", ("--out", out, *args), env)
     return replace(done, out=out)
 
 
@@ -46,7 +46,7 @@ def _in_a_fork(project, main, session, args, env):
     def run():
         os.chdir(project.root)
         os.environ.clear()
-        os.environ.update({name: value for name, value in env.items() if value is not None})
+        os.environ.update(project.env_with(env))
         sys.stdout, sys.stderr = (log.open("w") for log in logs)
         try:
             sys.exit(main(Call(load_project(project.root), session, tuple(map(str, args)))))

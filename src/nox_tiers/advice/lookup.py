@@ -47,15 +47,15 @@ def look_up(project: Project, machine: Machine, request: Request) -> list[Lookup
     for part in parts:
         if part.part.command or (request.select or part.job.tier.select) == "paths":
             continue
-        if choice := selector().choice(part.job, part.part):
-            tests = [routed.test for routed in part.routing.runnable]
-            reasons = reasons_to_run(choice, tests, part.selected)
-            for test in tests:
-                if test.id in reasons:
-                    decision = f"for this tree's changes it is selected: {reasons[test.id]}"
-                else:
-                    decision = f"for this tree's changes it is left out: {UNREACHED}"
-                lookups[test.id].by_usage[_job_name(part.job)] = decision
+        choice = selector().choice(part.job, part.part)
+        tests = [routed.test for routed in part.routing.runnable]
+        reasons = reasons_to_run(choice, tests, part.selected)
+        for test in tests:
+            if test.id in reasons:
+                decision = f"for this tree's changes it is selected: {reasons[test.id]}"
+            else:
+                decision = f"for this tree's changes it is left out: {UNREACHED}"
+            lookups[test.id].by_usage[_job_name(part.job)] = decision
     return _of_paths(lookups, jobs, request)
 
 

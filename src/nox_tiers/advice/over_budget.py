@@ -80,8 +80,10 @@ def _correction(prediction: Prediction, tier: TierSpec, results: Sequence[Result
         if not seconds or len(result.runs) != 1:
             continue
         info = result.runs[0].info
+        if info.swaps or info.machine != prediction.plan.describe_machine():
+            continue
         ran = {row.id for row in result.tests if row.attempts and not row.resumed}
-        if ran == ids and info.machine == prediction.plan.describe_machine() and not info.swaps:
+        if ran == ids:
             return seconds / (prediction.forecast(thorough=False).seconds or seconds)
     return 1.0
 

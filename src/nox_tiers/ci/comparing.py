@@ -68,7 +68,7 @@ def compare_with_history(
     """Return how the build differs from the history, or None if that has nothing to compare."""
     stored = store.summaries(_MOST_SUMMARIES)
     summaries = {name: summary for name, summary in stored.items() if summary.in_ci}
-    failing = [row for row in result.tests if row.outcome in FAILING]
+    failing = result.failed_rows
     if plan.is_of_default_branch:
         # A verdict that is run again must not find its own build.
         began = plan.planned_at or time.time()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from nox_tiers.ci.plan import BuildPlan, PlannedJob
 from nox_tiers.plan.job import JobKey
-from nox_tiers.results.outcomes import FAILING, PASSING
+from nox_tiers.results.outcomes import PASSING
 from nox_tiers.results.result import Comparison, Result, Row, StepEnd
 from nox_tiers.terminal_text import one_line
 from nox_tiers.units import count_of
@@ -27,7 +27,7 @@ def headline(result: Result, plan: BuildPlan) -> str:
         return _nothing_failed(result, plan, ends)
     places = _Places(result, plan)
     comparison = result.comparison or Comparison("")
-    failing = [row for row in result.tests if row.outcome in FAILING]
+    failing = result.failed_rows
     newly_failing = set(comparison.newly_failing)
     if new := [row for row in failing if row.id in newly_failing or not result.comparison]:
         return _new_failures(new, comparison, places, plan) + _never_ran(ends, places.keys_of(new))

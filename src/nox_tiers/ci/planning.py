@@ -40,7 +40,8 @@ class Planner:
         """Return the plan with its jobs and its raw steps."""
         # A job's place in the upload depends on whether it runs, and its place implies further
         # dependencies. So the jobs are first decided by the dependencies that were declared.
-        declared = self._graph(plan, steps, running=())
+        written = raw_steps(self.project, plan.tiers)
+        declared = self._graph(plan, written, steps, running=())
         job_keys = {step.key for step in steps}
         needed_by: dict[str, str] = {}  # A raw step that starts by itself waits for these keys.
         for key, raw in declared.items():
@@ -51,18 +52,22 @@ class Planner:
             {step: self._decide(step, choices[step], needed_by.get(step.key)) for step in steps}
         )
         running = {step for step in steps if decisions[step].runs and not declared[step.key].gates}
-        graph = self._graph(plan, steps, running)
+        graph = self._graph(plan, written, steps, running)
         jobs = [
             self._planned(step, decisions[step], choices[step], graph[step.key]) for step in steps
         ]
         return replace(plan, jobs=tuple(jobs), raw=_raw_steps_of(graph, jobs))
 
     def _graph(
-        self, plan: BuildPlan, steps: Sequence[JobStep], running: Collection[JobStep]
+        self,
+        plan: BuildPlan,
+        raw: Sequence[Step],
+        steps: Sequence[JobStep],
+        running: Collection[JobStep],
     ) -> dict[str, PlannedStep]:
         """Return what each step waits for, if these jobs run and the others are held."""
         upload = in_upload_order(
-            raw_steps(self.project, plan.tiers),
+            raw,
             [_dependencies_only(step, is_held=False) for step in steps if step in running],
             [_dependencies_only(step, is_held=True) for step in steps if step not in running],
         )

@@ -117,12 +117,12 @@ class _Evidence:
 
     def _add_run(self, run: Run, result: Result) -> None:
         jobs = {JobKey(job.tier, job.suite, job.hardware) for job in run.info.jobs}
-        if run.info.paths or run.info.filters:
+        if run.info.is_narrowed_by_user:
             self._narrowed |= jobs
             return
         if not run.info.named_hardware:  # The machine may have been unable to run some jobs.
-            unavailable = {row.key[1:4] for row in result.tests if row.outcome == "unavailable"}
-            available = {row.key[1:4] for row in result.tests if row.outcome != "unavailable"}
+            unavailable = {row.job_key for row in result.tests if row.outcome == "unavailable"}
+            available = {row.job_key for row in result.tests if row.outcome != "unavailable"}
             jobs -= unavailable - available
         for job in jobs:
             self._whole_runs.setdefault(job, []).append((run, result))

@@ -72,7 +72,7 @@ class Plan:
     def jobs(self) -> list[Job]:
         return [placement.job for placement in self.placements]
 
-    @property
+    @cached_property
     def available_jobs(self) -> list[Job]:
         """The jobs that can run here."""
         return [placement.job for placement in self.placements if not placement.unavailable]

@@ -160,9 +160,8 @@ class Controller(PytestProcess):
         # delete nothing here. If it were set any earlier, xdist would start workers of its own.
         session.config.option.numprocesses = max(1, self._order.workers)
         result = yield
-        if (
-            self._hosts and self._order.waits_for_workers
-        ):  # xdist also starts workers at this point.
+        # xdist also starts its workers at this point.
+        if self._hosts and self._order.waits_for_workers:
             self._take_early_workers(session.config)
         return result
 

@@ -271,13 +271,11 @@ class PartCollection:
         the tests of another part are ready to use.
         """
         plan = self._shared.plan
-        is_first = not self._processes
         has_workers = bool(order.workers) and order.only_files is None
         is_ordinary = not (plan.has_several_pytests or plan.replay or plan.carried)
-        is_allowed = plan.estimates(self.job.hardware.name).allows_early_workers(
-            self.job.suite.name
-        )
-        return is_first and has_workers and is_ordinary and is_allowed
+        if self._processes or not has_workers or not is_ordinary:
+            return False
+        return plan.estimates(self.job.hardware.name).allows_early_workers(self.job.suite.name)
 
     def _answer_of(self, process: ControllerProcess) -> Steps[Manifest | KnownOutcome]:
         """Return a controller's manifest, or the outcome of the file whose import ended it.

@@ -44,27 +44,37 @@ def collect_beside_workers(
     ]
     yield lambda: all(worker.has_begun_to_collect or worker.exited for worker in workers)
     controller.proceed()
-    yield lambda: controller.collected or controller.is_ending
-    if controller.collected:
-        yield lambda: all(worker.found or worker.exited for worker in workers)
-    if not controller.collected:
-        # Whatever ended the controller has probably ended its workers too, and is reported once.
-        dispatch.forget_early_deaths()
-        _end(workers)
-    elif doubt := _reason_to_start_over(controller, workers):
-        shared.out.note(
-            f"{dispatch.job.key} was collected again, with no worker beside it: {doubt}"
-        )
-        dispatch.forget_early_deaths()  # Starting early is their probable cause.
-        _end(workers)
-        yield lambda: collection.is_done and all(worker.exited for worker in workers)
-        yield from collection.start_over()
-    elif workers:
-        shared.tasks.start(_end_placeholders(shared, dispatch, workers))
+    if workers:
+        yield from _keep_or_end(shared, dispatch, controller, workers)
     yield lambda: collection.is_done
 
 
-def _end(workers: Sequence[EarlyWorker]) -> None:
+def _keep_or_end(
+    shared: Shared,
+    dispatch: Dispatch,
+    controller: ControllerProcess,
+    workers: Sequence[EarlyWorker],
+) -> Steps[None]:
+    """Wait until all have collected, and then keep the workers, or end them and start over."""
+    yield lambda: controller.collected or controller.is_ending
+    if not controller.collected:
+        # Whatever ended the controller has probably ended its workers too, and is reported once.
+        _discard(dispatch, workers)
+        return
+    yield lambda: all(worker.found or worker.exited for worker in workers)
+    if doubt := _reason_to_start_over(controller, workers):
+        job, collection = dispatch.job.key, dispatch.collection
+        shared.out.note(f"{job} was collected again, with no worker beside it: {doubt}")
+        _discard(dispatch, workers)  # If any has died, starting early is the probable cause.
+        yield lambda: collection.is_done and all(worker.exited for worker in workers)
+        yield from collection.start_over()
+    else:
+        shared.tasks.start(_end_placeholders(shared, dispatch, workers))
+
+
+def _discard(dispatch: Dispatch, workers: Sequence[EarlyWorker]) -> None:
+    """End the workers, and blame no test for those that have died."""
+    dispatch.forget_early_deaths()
     for worker in workers:
         worker.end(End("interrupt"))
 
@@ -73,8 +83,6 @@ def _reason_to_start_over(controller: ControllerProcess, workers: Sequence[Early
     """Return why the result may differ from that of workers which start later, or else ""."""
     assert controller.configured
     assert controller.collected
-    if not workers:
-        return ""
     if controller.collected.has_new_xdist_hooks:
         return "a conftest that pytest loads only as it collects has hooks that set up workers"
     manifest = controller.collected.manifest

@@ -46,6 +46,10 @@ class FailedStart(NamedTuple):
     def message(self) -> str:
         return f"{self.cause}\n{self.output}"
 
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return bool(SHORT_OF_MEMORY.search(fatal_errors(self.output)))
+
 
 class FailedStarts:
     """Blames each failed start of a part on a test, and gives up on those that keep failing."""
@@ -110,13 +114,13 @@ class FailedStarts:
         If it ran out of memory, its guessed claim or its neighbours may be the cause. A worker
         with a real chunk will then meet the same shortage, and is dealt with as usual.
         """
-        if self._tests and not SHORT_OF_MEMORY.search(fatal_errors(death.output)):
+        if self._tests and not death.ran_out_of_memory:
             self._blame_or_excuse(death._replace(chunk=self._tests))
 
     def _retry_alone(self, death: FailedStart) -> bool:
         """Move the chunk off a shared card if the worker ran out of memory. Return whether so."""
         waiting = self._retries.unfinished(death.chunk)
-        if not waiting or not SHORT_OF_MEMORY.search(fatal_errors(death.output)):
+        if not waiting or not death.ran_out_of_memory:
             return False
         attempt = self._attempt(waiting[0], death)
         return self._retries.retry_alone(attempt._replace(trouble="out_of_memory"))

@@ -23,7 +23,7 @@ def savings_of(runs: Sequence[Run], rows: Sequence[Row]) -> Savings | None:
     if not parts:
         return None
     left_out: dict[PartKey, set[str]] = {key: set(part.held) for key, part in parts.items()}
-    ran_anyway = [row for row in rows if row.id in left_out.get(row.key[1:], ())]
+    ran_anyway = [row for row in rows if row.id in left_out.get(row.part_key, ())]
     is_shadow = all(part.is_shadow for part in parts.values())
     total_seconds = sum(row.seconds for row in rows)
     if is_shadow:

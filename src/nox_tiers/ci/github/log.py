@@ -9,7 +9,6 @@ from pathlib import Path
 
 from nox_tiers.project.paths import file_of
 from nox_tiers.results.junit import headline
-from nox_tiers.results.outcomes import FAILING
 from nox_tiers.results.rerun import RerunCommands
 from nox_tiers.results.result import Result, Row
 from nox_tiers.results.terminal.log import Log
@@ -53,7 +52,7 @@ class GitHubLog(Log):
 
     def point_at_failures(self, result: Result, root: Path) -> None:
         reruns = RerunCommands(result)
-        rows = [row for row in result.tests if row.outcome in FAILING][:_MOST_ANNOTATIONS]
+        rows = result.failed_rows[:_MOST_ANNOTATIONS]
         commands = [_annotation(row, root, reruns.command(row)) for row in rows]
         for fault in result.faults:
             commands.append(f"::error::{_escape_text(shorten(fault.message, _MESSAGE_CHARACTERS))}")

@@ -43,7 +43,7 @@ _MOST_NAMED = 60  # A note names at most this many of the steps that it is about
 _WORTH_A_NAME = 80  # A repeated value with more characters than this gets a variable.
 # Only a suite with a setup may name paths that do not exist yet, so such a suite gets this one.
 _EMPTY_SETUP = "true"
-_ABOUT_EMPTY_SETUP = 'setup=["true"] allows missing paths; remove it once they exist.'
+_ABOUT_EMPTY_SETUP = f'setup=["{_EMPTY_SETUP}"] allows missing paths; remove it once they exist.'
 
 
 def modules_for(imported: Imported) -> dict[str, str]:

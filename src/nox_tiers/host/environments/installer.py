@@ -215,8 +215,10 @@ class Installer:
         await tool.install_nox_tiers()  # It comes first, for a project that depends on it.
         ours = fingerprints_in(folder).get("nox-tiers")
         reads = await self._install_declared(tool, inputs, only_projects=False)
-        if fingerprints_in(folder).get("nox-tiers") != ours:  # A requirement has replaced it.
+        installed = fingerprints_in(folder)
+        if installed.get("nox-tiers") != ours:  # A requirement has replaced it.
             await tool.install_nox_tiers()
+            installed = fingerprints_in(folder)
         if not await in_thread(partial(self._has_our_python, folder)):
             raise UserError(
                 f"it was to have {self.python.version}, but was made with another Python; unset "
@@ -230,7 +232,6 @@ class Installer:
             pyproject.check_names(
                 "extras" if self.spec.extras else "install", inputs.extras, extras
             )
-        installed = fingerprints_in(folder)
         seeds = tuple(name for name in seeded if installed.get(name) == seeded[name])
         _Stamp(_FORMAT, own_digest, installed, needs, reads, built, seeds).write(folder)
         _built_by_this_call.add(folder)

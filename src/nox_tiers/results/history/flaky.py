@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date, timedelta
+from functools import cache
 
 from nox_tiers.project.specs import Project
 from nox_tiers.results.agreement import arguments_of, conditions_by_part
@@ -43,8 +44,11 @@ def flaky_and_polluted(
             by_conditions = by_test.setdefault(row.id, {})
             alike = _conditions_of(row, info, conditions[row.run])
             by_conditions.setdefault(alike, {})[row.run] = row
-    workers = {key: rows for result in results for key, rows in rows_by_worker(result).items()}
     owners = Owners(project)
+
+    @cache  # This sorts every row, and is needed only if some test has both failed and passed.
+    def workers() -> Workers:
+        return {key: rows for result in results for key, rows in rows_by_worker(result).items()}
 
     flaky, polluted = [], []
     for test, by_conditions in by_test.items():
@@ -58,7 +62,7 @@ def flaky_and_polluted(
             continue
         first = failures[0]
         its_owners = owners.of(test, first.suite)
-        if suspects := _suspects(failures, passes, workers):
+        if suspects := _suspects(failures, passes, workers()):
             search = RerunCommands(result_of_run[first.run]).find_polluter(first, "DIR")
             polluted.append(Polluted(test, len(failures), tuple(suspects), its_owners, search))
         else:
