@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from nox_tiers.models.specs import ModelRequest
 from nox_tiers.project.paths import file_of
 from nox_tiers.results.conditions import Installed
-from nox_tiers.results.outcomes import Outcome
+from nox_tiers.results.outcomes import FAILING, Outcome
 
 MOST_TESTS = 2_000_000  # One part may have this many tests.
 
@@ -126,6 +126,10 @@ class Manifest:
     # include the files that pytest was told to pass over.
     test_files: tuple[str, ...] = ()
     one_process: bool = False  # One process must run all tests, as a plugin does not work in xdist.
+
+    @property
+    def failed_imports(self) -> list[KnownOutcome]:
+        return [known for known in self.known_outcomes if known.outcome in FAILING]
 
     @property
     def imported(self) -> tuple[str, ...]:

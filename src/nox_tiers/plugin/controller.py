@@ -34,12 +34,10 @@ from nox_tiers.plugin.outputs import Outputs, wants_benchmarks
 from nox_tiers.plugin.part_files import files_named_like_tests
 from nox_tiers.plugin.probing import probe
 from nox_tiers.plugin.process import PytestProcess
-from nox_tiers.plugin.report_text import output_of, text_of
 from nox_tiers.plugin.task_loop import TaskLoop
 from nox_tiers.plugin.traits import TraitReader
 from nox_tiers.project.fingerprint import imported_files, modules_beside
 from nox_tiers.project.paths import covers, file_of
-from nox_tiers.results.outcomes import Outcome
 from nox_tiers.run.messages import (
     Attach,
     Collect,
@@ -297,14 +295,7 @@ class Controller(PytestProcess):
     def _known_outcomes(self) -> Iterator[KnownOutcome]:
         """Yield the outcomes that collection settles, as for a file that cannot be imported."""
         collection = self.collection
-        for name, report in collection.problems.items():
-            if not self.narrowing.selects(name):
-                continue
-            if report.skipped:
-                yield KnownOutcome(name, "skipped", text_of(report))
-            else:
-                outcome: Outcome = "crashed" if name in collection.exited else "error"
-                yield KnownOutcome(name, outcome, text_of(report) + output_of(report))
+        yield from self.import_outcomes()
         named_tests = [path for path in self.run.paths if "::" in path]
         if not named_tests:
             return

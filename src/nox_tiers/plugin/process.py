@@ -15,6 +15,7 @@ from typing import TypeVar
 import pytest
 
 from nox_tiers.host.processes.link import Link
+from nox_tiers.plan.manifest import KnownOutcome
 from nox_tiers.plugin import environ, handover, pytest_adapter, warm_up
 from nox_tiers.plugin.arguments import arguments_for
 from nox_tiers.plugin.cache_secrets import CacheWithoutSecrets
@@ -25,8 +26,10 @@ from nox_tiers.plugin.ids import Ids
 from nox_tiers.plugin.leaks import Leaks
 from nox_tiers.plugin.narrowing import Narrowing
 from nox_tiers.plugin.outputs import Outputs
+from nox_tiers.plugin.report_text import output_of, text_of
 from nox_tiers.plugin.summaries import Summaries
 from nox_tiers.plugin.usage import UsageCuts
+from nox_tiers.results.outcomes import Outcome
 from nox_tiers.run.messages import Capturing, Collecting, Done, PytestRun
 from nox_tiers.usage.tracing import recorder
 
@@ -169,6 +172,17 @@ class PytestProcess:
     def end_collection(self) -> None:
         self._until_collected.close()
         self.add_known_failures(self.collection.failures)
+
+    def import_outcomes(self) -> Iterator[KnownOutcome]:
+        """Yield an outcome for each file that failed or skipped itself as it was imported."""
+        for name, report in self.collection.problems.items():
+            if not self.narrowing.selects(name):
+                continue
+            if report.skipped:
+                yield KnownOutcome(name, "skipped", text_of(report))
+            else:
+                outcome: Outcome = "crashed" if name in self.collection.exited else "error"
+                yield KnownOutcome(name, outcome, text_of(report) + output_of(report))
 
     def add_known_failures(self, count: int) -> None:
         self._known_failures += count

@@ -108,7 +108,8 @@ class Worker(PytestProcess):
         """Say what this early worker has found, and get the orders that depend on the manifest."""
         traits_of, selected = TraitReader(self.collection.items), self.collection.by_identity(items)
         to_run = frozenset(name for name, item in selected.items() if traits_of(item).skip is None)
-        self.send(messages.Found(to_run, frozenset(environ.set_since(self._env))))
+        failed = tuple(known for known in self.import_outcomes() if known.outcome != "skipped")
+        self.send(messages.Found(to_run, frozenset(environ.set_since(self._env)), failed))
         if not (packet := self.link.receive()):
             pytest.exit("the run has ended")
         assert isinstance(packet.message, messages.Work)

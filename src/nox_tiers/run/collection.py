@@ -67,6 +67,7 @@ class PartCollection:
         self.import_limit = None if timeout is None else max(timeout, _LEAST_IMPORT_SECONDS)
         self._preload, self._scripts_run = self.job.environment.preload, 0
         self._processes: list[ControllerProcess] = []
+        self._failed_in_workers: Sequence[KnownOutcome] = ()
         self._has_started = self._is_stopped = self.is_done = self.has_started_over = False
         self.installed = Installed()  # This is set before the first controller starts.
         self.manifest: Manifest | None = None
@@ -85,14 +86,24 @@ class PartCollection:
         """The first controller, from the moment when it says that early workers may start."""
         return next((process for process in self._processes[:1] if process.configured), None)
 
-    def start_over(self) -> Steps[None]:
-        """End the controller, forget its manifest, and collect again."""
+    def start_over(self, failed_in_workers: Sequence[KnownOutcome]) -> Steps[None]:
+        """End the controller, and collect again. Remember the imports that early workers failed."""
+        self._failed_in_workers = failed_in_workers
         controller = self.give_up_controller()
         assert controller
         self.manifest, self.is_done, self.has_started_over = None, False, True
         controller.end(End("interrupt"))
         yield lambda: controller.exited
         yield from self._collect()
+
+    def failures_not_repeated(self, final: Manifest) -> list[KnownOutcome]:
+        """Return the imports that failed in an earlier process, and not for the final manifest."""
+        failures = {known.id: known for known in self._failed_in_workers}
+        for process in self._processes:
+            if process.collected:
+                failures |= {known.id: known for known in process.collected.manifest.failed_imports}
+        repeated = {known.id for known in final.failed_imports}
+        return [known for known in failures.values() if known.id not in repeated]
 
     def stop(self, order: End, timed_out: str | None = None) -> None:
         self._is_stopped = True

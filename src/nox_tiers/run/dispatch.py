@@ -116,7 +116,7 @@ class Dispatch:
         if not controller or len({routed.claim for routed in tests}) != 1:
             return False
         # The controller's own log is to have the whole output of a failed import.
-        if any(known.outcome in FAILING for known in self.manifest.known_outcomes):
+        if self.manifest.failed_imports:
             return False
         if plan.replay and not plan.replay.ran_in_controller:
             return False

@@ -8,15 +8,17 @@ Each takes a real lease, for a placeholder chunk that has no tests. There are fo
    empties a folder as pytest starts cannot disturb its collection.
 3. All of them collect. If their imports may have disturbed each other, or a worker lacks something
    that it would have had later, the part starts over with no early worker. The timings remember it.
+   An import that has failed by then still fails the run, unless that lack explains it.
 4. The placeholders end, and the policy uses or retires the workers like any others that are idle.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nox_tiers.host.processes.orders import End
 from nox_tiers.plan.guessing import guess_tests
+from nox_tiers.plan.manifest import KnownOutcome, Manifest
 from nox_tiers.plan.selecting import Router
 from nox_tiers.run.controller import ControllerProcess
 from nox_tiers.run.dispatch import Dispatch
@@ -59,45 +61,72 @@ def _keep_or_end(
     yield lambda: controller.collected or controller.is_ending
     if not controller.collected:
         # Whatever ended the controller has probably ended its workers too, and is reported once.
-        _discard(dispatch, workers)
+        dispatch.forget_early_deaths()
+        _end(workers)
         return
     yield lambda: all(worker.found or worker.exited for worker in workers)
-    if doubt := _reason_to_start_over(controller, workers):
-        job, collection = dispatch.job.key, dispatch.collection
-        shared.out.note(f"{job} was collected again, with no worker beside it: {doubt}")
-        _discard(dispatch, workers)  # If any has died, starting early is the probable cause.
-        yield lambda: collection.is_done and all(worker.exited for worker in workers)
-        yield from collection.start_over()
+    failed_imports = []
+    if doubt := _what_workers_lack(controller, workers):
+        dispatch.forget_early_deaths()  # That lack is the probable cause of any worker's failure.
     else:
+        failed_imports = list(_unexcused_failures(workers))
+        doubt = _difference(controller.collected.manifest, workers, failed_imports)
+    if not doubt:
         shared.tasks.start(_end_placeholders(shared, dispatch, workers))
+        return
+    shared.out.note(f"{dispatch.job.key} was collected again, with no worker beside it: {doubt}")
+    _end(workers)
+    yield lambda: dispatch.collection.is_done and all(worker.exited for worker in workers)
+    yield from dispatch.collection.start_over(failed_imports)
 
 
-def _discard(dispatch: Dispatch, workers: Sequence[EarlyWorker]) -> None:
-    """End the workers, and blame no test for those that have died."""
-    dispatch.forget_early_deaths()
+def _end(workers: Sequence[EarlyWorker]) -> None:
     for worker in workers:
         worker.end(End("interrupt"))
 
 
-def _reason_to_start_over(controller: ControllerProcess, workers: Sequence[EarlyWorker]) -> str:
-    """Return why the result may differ from that of workers which start later, or else ""."""
+def _what_workers_lack(controller: ControllerProcess, workers: Sequence[EarlyWorker]) -> str:
+    """Return what workers that start later would get and these did not, or else ""."""
     assert controller.configured
     assert controller.collected
     if controller.collected.has_new_xdist_hooks:
         return "a conftest that pytest loads only as it collects has hooks that set up workers"
-    manifest = controller.collected.manifest
-    to_run = {test.identity for test in manifest.tests if not test.skipped}
-    set_later = {name for name, _ in manifest.env.items() - controller.configured.env.items()}
+    changes = controller.collected.manifest.env.items() - controller.configured.env.items()
     for worker in workers:
-        if missing := set_later - worker.own_variables:
+        if missing := {name for name, _ in changes} - worker.own_variables:
             return f"a conftest set {min(missing)} only in the controller, as it collected"
+    return ""
+
+
+def _unexcused_failures(workers: Sequence[EarlyWorker]) -> Iterator[KnownOutcome]:
+    """Yield the workers' failed imports, apart from those that fewer devices may have caused.
+
+    As in failed_starts.py, that excuse fails if a worker with as many devices made the import.
+    """
+    failed = {worker: worker.found.failed_imports for worker in workers if worker.found}
+    for worker, failures in failed.items():
+        peers = [other for other in failed if other.slot.kind.width == worker.slot.kind.width]
+        for failure in failures:
+            all_failed = all(failure.id in {known.id for known in failed[peer]} for peer in peers)
+            if not (all_failed and worker.has_fewer_devices):
+                yield failure
+
+
+def _difference(
+    manifest: Manifest, workers: Sequence[EarlyWorker], failed_imports: Sequence[KnownOutcome]
+) -> str:
+    """Return how a worker's tests differ from the controller's, or "" if they do not."""
+    failed_in_controller = {known.id for known in manifest.failed_imports}
+    if failed := {known.id for known in failed_imports} - failed_in_controller:
+        return f"the import of {min(failed)} failed in a worker, but not in the controller"
+    to_run = {test.identity for test in manifest.tests if not test.skipped}
+    for worker in workers:
         if not worker.found:
             continue
         if extra := worker.found.to_run - to_run:
             return f"{min(extra)} was skipped or missing in the controller, but not in a worker"
         # With fewer devices, a test may well skip. plugin/comparison.py then gives it more.
-        lacking = to_run - worker.found.to_run
-        if lacking and not worker.dispatch.has_fewer_devices(worker.slot.kind):
+        if (lacking := to_run - worker.found.to_run) and not worker.has_fewer_devices:
             return f"{min(lacking)} was skipped or missing in a worker, but not in the controller"
     return ""
 

@@ -24,6 +24,10 @@ class EarlyWorker(PytestWorker):
         return {*self._variables(), *(self.found.variables if self.found else ())}
 
     @property
+    def has_fewer_devices(self) -> bool:
+        return self.dispatch.has_fewer_devices(self.slot.kind)
+
+    @property
     def _is_waiting(self) -> bool:
         return self.found is not None and self._work.is_early and not self.is_ending
 

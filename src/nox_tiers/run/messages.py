@@ -235,6 +235,7 @@ class Found(NamedTuple):
 
     to_run: frozenset[str]  # These are the identities of the selected tests that no mark skips.
     variables: frozenset[str]  # Its conftests and imports have set these.
+    failed_imports: tuple[KnownOutcome, ...] = ()
 
 
 class Ready(NamedTuple):

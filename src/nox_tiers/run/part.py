@@ -136,6 +136,12 @@ class PartRun:
             scoreboard.record_unrun(*known)
         if manifest.objection and not self.placement.unavailable:
             scoreboard.fault(f"pytest failed the session as it collected: {manifest.objection}")
+        for failure in self.collection.failures_not_repeated(manifest):
+            scoreboard.fault(
+                f"{failure.id} failed as it was imported, although it did not when it was imported "
+                "again. If several processes cannot import it at once, use --serial.\n"
+                f"{failure.message}"
+            )
         sizes = (manifests[other] for other in manifests if other.job.suite is self.job.suite)
         empty = why_empty(self.job, self.part, plan.request, manifest, sizes)
         if empty and not self.placement.unavailable and not plan.replay:

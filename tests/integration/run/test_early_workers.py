@@ -56,7 +56,7 @@ def test_early_workers_get_all_that_later_ones_would(project):
     assert (project.root / "skips").read_text() == "tests/test_c.py\n"
 
 
-def test_a_test_that_the_controller_missed_beside_its_workers_still_runs(project):
+def test_collecting_again_finds_a_missed_test_and_keeps_a_failed_import(project):
     timed_project(project)
     # This stands for an import that reads a folder just as a worker's import empties it.
     disturbed_once = """
@@ -71,7 +71,16 @@ def test_a_test_that_the_controller_missed_beside_its_workers_still_runs(project
         def test_case(case): assert case == 1
     """
     project.write("tests/test_c.py", disturbed_once)
+    fails_once = """
+        import os
+        if os.environ.get("PYTEST_XDIST_WORKER") == "gw0":
+            raise RuntimeError("only the first import fails")
+        def test_it(): pass
+    """
+    project.write("tests/test_d.py", fails_once)
     run = project.run()
     assert run.returncode == 1
     assert run.row("test_case[2]")["outcome"] == "failed"
-    assert "test_case[2] was skipped or missing in the controller" in run.output
+    assert "was collected again" in run.output
+    [fault] = run.result["faults"]
+    assert "only the first import fails" in fault["message"]

@@ -6,13 +6,13 @@ from support.coordinating import LEAVES, OUT_OF_MEMORY, PASSED, RAM, Run, only, 
 from nox_tiers.host.processes.orders import Exited
 from nox_tiers.host.processes.resources import Resources
 from nox_tiers.plan.estimates import Estimates
-from nox_tiers.plan.manifest import Demand, Manifest, Traits
+from nox_tiers.plan.manifest import Demand, KnownOutcome, Manifest, Traits
 from nox_tiers.plan.manifest import Test as Collected
 from nox_tiers.plan.scheduling.state import Others
 from nox_tiers.plan.timings.format import FileTimings, HardwareTimings, Timings
 from nox_tiers.plan.timings.learning import absorb_result
 from nox_tiers.project.specs import PytestSpec, SuiteSpec
-from nox_tiers.results.result import Note
+from nox_tiers.results.result import Fault, Note
 from nox_tiers.run import commands as c
 from nox_tiers.run import events as e
 from nox_tiers.run import messages as m
@@ -167,6 +167,58 @@ def test_only_fewer_devices_excuse_a_test_that_a_worker_skips(gpus, starts_over)
     for worker in WORKERS:
         run.says(worker, m.Collecting(FILES[0], 0), m.Found(frozenset(), frozenset()))
     assert bool(only(c.Stop, run.says("p1", collected()))) == starts_over
+
+
+BROKEN = KnownOutcome(FILES[0], "error", "the first import failed")
+FOUND_BROKEN = m.Found(frozenset({f"{FILES[1]}::test_it"}), frozenset(), (BROKEN,))
+COLLECTED_BROKEN = m.Collected(
+    Manifest(collected().manifest.tests[1:], (BROKEN,), env=CONFIGURED.env), hosts=True
+)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "found", "first", "second", "faults"),
+    [
+        (2, [FOUND, FOUND], COLLECTED_BROKEN, collected(), 1),
+        (2, [FOUND_BROKEN, FOUND], collected(), collected(), 1),
+        (0, [FOUND_BROKEN, FOUND_BROKEN], collected(), collected(), 1),
+        (2, [FOUND, FOUND], COLLECTED_BROKEN, COLLECTED_BROKEN, 0),
+        (0, [FOUND_BROKEN, FOUND], collected(has_new_xdist_hooks=True), collected(), 0),
+    ],
+    ids=["controller", "one worker", "all devices", "has a row", "lacked a hook"],
+)
+def test_collecting_again_drops_no_failed_import(gpus, found, first, second, faults):
+    run = timed_run(gpus=gpus)
+    run.says("p1", CONFIGURED)
+    for worker, message in zip(WORKERS, found, strict=True):
+        run.says(worker, m.Collecting(FILES[0], 0), message)
+    run.says("p1", first)
+    for process in (*WORKERS, "p1"):
+        run.says(process, Exited(-2))
+    assert launched(run.says("p2", second))
+    assert [BROKEN.message in fault.message for fault in run.recorded(Fault)] == [True] * faults
+
+
+def test_an_import_that_fails_in_every_worker_with_fewer_devices_is_no_doubt():
+    run = timed_run()
+    run.says("p1", CONFIGURED)
+    for worker in WORKERS:
+        run.says(worker, m.Collecting(FILES[0], 0), FOUND_BROKEN)
+    assert sorted(sent(m.Work, run.says("p1", collected()))) == WORKERS
+
+
+def test_collecting_again_drops_no_crash_that_nothing_explains():
+    run = timed_run()
+    run.says("p1", CONFIGURED)
+    run.says("gw0", m.Collecting(FILES[0], 0), FOUND)
+    run.says("gw1", m.Collecting(FILES[0], 0), Exited(-11))
+    run.says("p1", collected(traits=Traits(skip="no data")))
+    for process in ("gw0", "p1"):
+        run.says(process, Exited(-2))
+    run.says("p2", collected())
+    for worker in ("gw2", "gw3"):
+        runs_its_test(run, worker)
+    assert sorted(row.outcome for row in run.result().tests) == ["crashed", "passed"]
 
 
 def test_workers_that_died_for_lack_of_a_late_hook_fail_no_test():
