@@ -12,6 +12,15 @@ from nox_tiers.results.terminal.failure_text import error_line
 RESULT = made_result(1, failing=[0])
 [ROW] = RESULT.tests
 CHAIN = "E   KeyError: 'a'\n\nDuring handling:\nE   ValueError: no a\nE   second line\n\nx.py:3: E"
+NATIVE = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\n    g()\n'
+GROUP = """+ Exception Group Traceback (most recent call last):
+  |   File "a.py", line 1, in f
+  | ExceptionGroup: several (1 sub-exception)
+  +-+---------------- 1 ----------------
+    | Traceback (most recent call last):
+    |   File "a.py", line 2, in g
+    | ValueError: one
+    +------------------------------------"""
 
 
 def text_of(**fields):
@@ -25,6 +34,10 @@ def text_of(**fields):
         ("failed", f"{CHAIN}\n\n--- Captured stdout call ---\nE   printed", "ValueError: no a"),
         ("failed", "Traceback:\n  File x\nOSError: full", "Traceback: OSError: full"),
         ("failed", "It exited with 3.\n$ make\n1\nno rule", "It exited with 3: no rule"),
+        ("failed", f"{NATIVE}KeyError: 1\n\n{NATIVE}OSError: full\nmore", "OSError: full"),
+        ("failed", GROUP, "ExceptionGroup: several (1 sub-exception); ValueError: one"),
+        ("failed", "E   AssertionError: \nE   \nE   Not equal\nE   x", "AssertionError: Not equal"),
+        ("failed", "E   KeyError: \n\nx.py:3: KeyError", "KeyError: "),
         ("failed", "It exited with 1.\n$ false", "It exited with 1."),
         ("crashed", "Crashed: by SIGSEGV.\nE   printed", "Crashed: by SIGSEGV."),
     ],
@@ -54,6 +67,12 @@ def test_the_errors_above_the_verdict_fit_on_a_screen():
 @pytest.mark.parametrize("error", ["E   bdb.BdbQuit", "_pytest.outcomes.Exit: Quitting debugger"])
 def test_a_breakpoint_comes_with_the_way_to_a_prompt(fields, remedy, error):
     assert text_of(message=f"{error}\n", **fields).endswith(remedy)
+
+
+def test_a_breakpoint_at_the_end_of_a_function_is_shown_by_its_place():
+    frames = "frame = <frame at 0x7f, file 'a.py', line 3, code up>\n\n    def dispatch_return():"
+    text = text_of(message=f"{frames}\nE   bdb.BdbQuit\n")
+    assert (text.split()[0], "dispatch" in text) == ("a.py:3", False)
 
 
 def test_a_test_that_only_prints_the_debuggers_name_is_an_ordinary_failure():
