@@ -22,7 +22,7 @@ branch:
     def test_miss_other(): assert m.pick(0) == 0
 constant:
   reasons:
-    test_hit: X in eng/constant.py changed; during the test, its process uses f in eng/constant.py
+    test_hit: X in eng/constant.py changed; during the test, its process uses f in eng/constant.py, which mentions X
   code: |
     X = <<1|2>>
     def f(): return X
@@ -51,6 +51,26 @@ reexported:
   more:
     eng/origin_a.py: |
       X = <<1|2>>
+hiding_the_stdlib:
+  tests: |
+    import sched
+    def test_hit(): assert sched.X == 1
+  more:
+    tests/sched.py: |
+      X = <<1|2>>
+module_docstring:
+  code: |
+    """<<1|2>>"""
+    from .origin_doc import g
+    def f(): return int(__doc__)
+    def h(): return g()
+    if False: g()
+  tests: |
+    def test_hit(): assert m.f() == 1
+    def test_miss_other(): assert m.h() == 0
+  more:
+    eng/origin_doc.py: |
+      def g(): return 0
 star:
   code: |
     from .origin_b import *

@@ -1,21 +1,17 @@
-"""Reads a project's Python files without running them: which have tests, and what they import.
-
-`audit` fails on what is found here, so each import is resolved to the one file that Python would
-load. `usage/importers.py` cannot serve: for safe selection it counts every file that may be meant.
-"""
+"""Reads a project's Python files without running them: which have tests, and what they import."""
 
 from __future__ import annotations
 
 import ast
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, cached_property
-from itertools import product
 from pathlib import Path
 
+from nox_tiers.plan.changes.own_paths import OwnPaths, conftests_for
 from nox_tiers.plan.job import Part
-from nox_tiers.project.fingerprint import code_files
+from nox_tiers.project.fingerprint import code_files, files_in
 from nox_tiers.project.paths import PathIndex, covers, matches_python_files
 from nox_tiers.project.pytest_settings import PytestSettings
 from nox_tiers.usage import imports
@@ -25,6 +21,7 @@ _MAY_HAVE_TESTS = re.compile(
 )
 _DEFINES_TESTS = re.compile(rb"^\s*(?:async\s+)?def test", re.MULTILINE)
 _QUOTED_SCRIPT = re.compile(r"""["'/](\w+\.py)["']""")
+_SETUP_FILES = ("pyproject.toml", "setup.py")
 
 
 class ProjectFiles:
@@ -33,6 +30,7 @@ class ProjectFiles:
     def __init__(self, root: Path) -> None:
         self._root, self.settings = root, PytestSettings.of(root)
         self._candidates = [file for file in code_files(root) if file.endswith(".py")]
+        self._own_paths = OwnPaths(root)
         self.imported_by = cache(self._imported_by)
 
     @cached_property
@@ -65,12 +63,8 @@ class ProjectFiles:
                 paths += [
                     posixpath.normpath(f"{part.cwd}/{word}") for word in words if word.strip("./")
                 ]
-            elif part.paths:
-                paths += part.paths
-            elif part.cwd == "." and self.settings.testpaths:
-                paths += self.settings.testpaths
             else:
-                paths.append(part.cwd)
+                paths += part.paths or self._own_paths.default_tests(part.cwd)
         return list(dict.fromkeys(file for path in paths for file in self.tests.under(path)))
 
     def is_helper(self, file: str) -> bool:
@@ -101,17 +95,42 @@ class ProjectFiles:
     def _imported(self) -> set[str]:
         return {other for file in self.modules for other in self.imported_by(file) if other != file}
 
+    @cached_property
+    def _checkout(self) -> set[str]:
+        """All files of the checkout. git lists a submodule as only its folder."""
+        files = set(self._own_paths.files.under("."))
+        for folder in [file for file in files if (self._root / file).is_dir()]:
+            files.update(posixpath.join(folder, file) for file in files_in(self._root / folder))
+        return files
+
+    @cached_property
+    def _table(self) -> imports.ModuleTable:
+        return imports.ModuleTable(self._checkout)
+
+    @cached_property
+    def _source_folders(self) -> list[str]:
+        """The folders from which the project's packages are imported, or installed."""
+        setups = (file for file in self._checkout if posixpath.basename(file) in _SETUP_FILES)
+        tops = [".", *sorted(set(map(posixpath.dirname, setups)) - {""})]
+        return [*self.settings.pythonpath, *(top + inner for top in tops for inner in ("", "/src"))]
+
+    def conftests_of(self, file: str) -> list[str]:
+        """Return the conftests that apply to a file, the nearest first."""
+        found = (path for path in conftests_for([file]) if (self._root / path).is_file())
+        return sorted(found, key=len, reverse=True)
+
     def _imported_by(self, file: str) -> list[str]:
         """Return the project's modules that a file imports directly."""
-        root, parents = self._root, (self._root / file).parents
-        top_folders = [root / folder for folder in (".", "src", *self.settings.pythonpath)]
+        bases = map(self._table.base_folder, [file, *self.conftests_of(file)])
+        search_path = [*bases, *self._source_folders]
         found = []
-        for level, names in _imports(parse(root / file)):
-            folders = parents[level - 1 : level] if level else [parents[0], *top_folders]
-            module = _find_module(names, folders)
-            if module and module.is_relative_to(root):
-                found.append(module.relative_to(root).as_posix())
-        return found
+        for node in ast.walk(parse(self._root / file)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                # The name of a relative import comes out as a whole path, from the noxfile.
+                folders = ["."] if getattr(node, "level", 0) else search_path
+                names = imports.names_imported(file, node)
+                found += [self._table.find(imported, folders) for _, _, imported in names]
+        return list(filter(None, found))
 
 
 def parse(file: Path) -> ast.Module:
@@ -121,22 +140,3 @@ def parse(file: Path) -> ast.Module:
     except OSError:
         tree = None
     return tree or ast.Module([], [])
-
-
-def _find_module(names: Sequence[str], folders: Sequence[Path]) -> Path | None:
-    for name, folder in product(names, folders):
-        stem = folder.joinpath(*name.split("."))
-        for file in (Path(f"{stem}.py"), stem / "__init__.py"):
-            if file.is_file():
-                return file
-    return None
-
-
-def _imports(tree: ast.Module) -> Iterator[tuple[int, list[str]]]:
-    """Yield each imported name's count of leading dots, and the modules that may define it."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from ((0, [alias.name]) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = node.module or ""
-            yield from ((node.level, [f"{module}.{alias.name}", module]) for alias in node.names)

@@ -41,10 +41,17 @@ def dead_quarantines(
         if matches(quarantine.test, ids) or matches(text, ids):
             continue
         if _files_that_it_may_name(project, text, test_files()) <= imported:
-            in_same_file = sorted(test for test in ids if file_of(test) == file_of(text))
-            near = closest(quarantine.test, in_same_file, cutoff=0.8)
+            near = _likely_meant(quarantine.test, ids)
             remedy = f'did you mean "{near}"?' if near else "correct it in sessions/, or remove it"
             yield Finding("quarantine", quarantine.test, "its Quarantine matches no test", remedy)
+
+
+def _likely_meant(typed: str, ids: Collection[str]) -> str | None:
+    """Return the test of the same file whose name is most like this one, if any is similar."""
+    file, _, name = typed.partition("::")
+    names = sorted(test.partition("::")[2] for test in ids if file_of(test) == file)
+    near = closest(name, names, cutoff=0.7)
+    return near and f"{file}::{near}"
 
 
 def _commands_of(project: Project) -> set[str]:

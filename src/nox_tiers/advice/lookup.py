@@ -19,6 +19,9 @@ from nox_tiers.results.junit import headline
 from nox_tiers.usage.choice import UNREACHED, reasons_to_run
 from nox_tiers.usage.selecting import Selector
 
+# A survey collects without the part's own filters, so only these can have deselected a test.
+_DESELECTED = "deselected by a conftest, a plugin, or --deselect in addopts"
+
 
 @dataclass
 class Lookup:
@@ -93,6 +96,8 @@ def lookups_by_test(parts: Iterable[Surveyed]) -> dict[str, Lookup]:
             lookup_of(routed.test.id).runs_in.append(job)
         for test, filter_name in part.removed.items():
             lookup_of(test).not_in[job] = f"removed by {filter_name}"
+        for test in part.collected.deselected:
+            lookup_of(test).not_in[job] = _DESELECTED
         for test, other_job in routing.passed_on.items():
             lookup_of(test).not_in[job] = f"it belongs to {other_job.key}"
         for known in routing.known_outcomes:

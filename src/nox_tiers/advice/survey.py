@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from nox_tiers.cli.running.runner import execute_quietly
+from nox_tiers.errors import UserError
 from nox_tiers.host.accelerators.names import vendor_of
 from nox_tiers.host.environments.pythons import why_missing
 from nox_tiers.host.machine import Device, Machine
@@ -197,7 +198,10 @@ class _Filters:
     """Applies a part's filters after collection, so as to say which one removed each test."""
 
     def __init__(self, settings: PytestSettings) -> None:
-        addopts = [*settings.addopts, *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
+        try:
+            addopts = [*settings.addopts, *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
+        except ValueError as error:
+            raise UserError(f"PYTEST_ADDOPTS: {error}; correct its quotes") from None
         _, marks, keywords = split_filters(addopts)
         # pytest keeps only the last -m and -k, so these count only in a part that has none.
         self._marks, self._keywords = marks[-1:], keywords[-1:]

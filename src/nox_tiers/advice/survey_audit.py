@@ -28,12 +28,13 @@ _ABOUT_HARDWARE = re.compile(
     r"cuda|gpu|(?<!mark\.)device|rocm|nccl|triton|accelerator|(?<![a-z])(?:hip|[nxt]pu)(?![a-z])",
     re.IGNORECASE,
 )
+_READS_FILTERS = re.compile(r"""markexpr|\.keyword\b|["'](?:-[mk]|keyword)["']""")
 
 
 def audit_survey(
     project: Project, parts: Sequence[Surveyed], files: ProjectFiles, machine: Machine
 ) -> Iterator[Finding]:
-    yield from _unselected(parts, files)
+    yield from _unselected(parts, files, machine)
     yield from _errors(parts)
     yield from _without_gpus(parts)
     yield from _skipped_everywhere(project, parts, machine)
@@ -43,8 +44,12 @@ def audit_survey(
     yield from dead_quarantines(project, [(part.part, part.collected) for part in parts], here)
 
 
-def _unselected(parts: Sequence[Surveyed], files: ProjectFiles) -> Iterator[Finding]:
+def _unselected(
+    parts: Sequence[Surveyed], files: ProjectFiles, machine: Machine
+) -> Iterator[Finding]:
     selected = {test.id for part in parts for test in part.selected.tests}
+    selected.update(test for part in parts for test in _kept_in_real_runs(part, files, machine))
+    deselected = {test for part in parts for test in part.collected.deselected}
     skipped_or_broken = {known.id for part in parts for known in part.collected.known_outcomes}
     run_by_commands = set(files.tests_of([part.part for part in parts if part.part.command]))
     lookups = lookups_by_test(parts)
@@ -53,6 +58,8 @@ def _unselected(parts: Sequence[Surveyed], files: ProjectFiles) -> Iterator[Find
         if not is_accounted_for and file_of(test.id) not in run_by_commands:
             reasons = listing(dict.fromkeys(test.not_in.values()), most=4)
             remedy = "give it a tier's mark, or add a tier that takes it"
+            if test.id in deselected:
+                remedy = "give some tier or suite the args= or env= that keep it, or delete it"
             yield Finding("unselected", test.id, f"no job selects it: {reasons}", remedy)
     seen = {*map(file_of, lookups), *skipped_or_broken, *run_by_commands}
     # If a whole collection failed, that failure is reported, and not each of its files.
@@ -61,6 +68,32 @@ def _unselected(parts: Sequence[Surveyed], files: ProjectFiles) -> Iterator[Find
         if file not in seen and skipped_or_broken.isdisjoint(map(str, PurePosixPath(file).parents)):
             problem = "it is under a suite's paths, but pytest collects no test from it"
             yield Finding("unselected", file, problem, "look for --ignore or collect_ignore")
+
+
+def _kept_in_real_runs(part: Surveyed, files: ProjectFiles, machine: Machine) -> list[str]:
+    """Return the tests that were deselected here, but that the job's real runs may keep.
+
+    A conftest may go by hardware that this machine lacks, or by the filters that a survey omits.
+    """
+    signs = []
+    if _lacks_hardware(part.job, machine):
+        signs.append(_ABOUT_HARDWARE)
+    if part.part.marks or part.part.keywords:
+        signs.append(_READS_FILTERS)
+
+    @cache
+    def may_differ(file: str) -> bool:
+        conftests = [files.read(path).decode(errors="replace") for path in files.conftests_of(file)]
+        deselecting = [text for text in conftests if "pytest_collection_modifyitems" in text]
+        return any(sign.search(text) for sign in signs for text in deselecting)
+
+    return [test for test in part.collected.deselected if may_differ(file_of(test))]
+
+
+def _lacks_hardware(job: Job, machine: Machine) -> bool:
+    if job.hardware.is_as_found:
+        return not machine.gpus
+    return bool(fit.shortfall(job.hardware, machine))
 
 
 def _never_collected(part: Surveyed) -> bool:
@@ -113,8 +146,7 @@ def _skipped_everywhere(
     reasons: dict[str, str] = {}
     may_run: set[str] = set()
     for part in parts:
-        group, probed = part.job.hardware, part.selected.probed
-        absent = not machine.gpus if group.is_as_found else fit.shortfall(group, machine)
+        absent, probed = _lacks_hardware(part.job, machine), part.selected.probed
         for file, outcome, message in part.selected.known_outcomes:
             if outcome == "skipped":
                 reasons[file] = message

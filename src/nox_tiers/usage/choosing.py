@@ -12,8 +12,11 @@ from nox_tiers.usage.modules import Name
 from nox_tiers.usage.outlining import is_test_file
 from nox_tiers.usage.reach import Reach
 from nox_tiers.usage.record import (
+    ANY_NAME,
+    ANY_OWN_NAME,
     FACTS,
     FAILED,
+    FAULT,
     LISTED,
     LOADED,
     OPENED,
@@ -83,7 +86,9 @@ def _why_it_has_changed(test: str, reach: Reach, methods: Mapping[str, Name]) ->
     """
     file, _, names = test.partition("::")
     path_in_file = names.partition("[")[0].split("::")
-    if reason := reach.test_files.get(file) or reach.names.get((file, path_in_file[0])):
+    if reason := reach.test_files.get(file):
+        return f"{reason}; that may concern every test of {file}"
+    if reason := reach.names.get((file, path_in_file[0])):
         return reason
     # A test method may be inherited, or override another, so its name alone counts.
     if len(path_in_file) == 1 or not (namesake := methods.get(path_in_file[-1])):
@@ -99,38 +104,43 @@ def _reasons(recording: Recording, difference: Difference) -> Iterator[tuple[int
     reach, collection = difference.reach, set(recording.collection)
     users = partial(_users, recording)
     yield users((FACTS, FAILED)), "it failed when it was recorded"
+    yield users((FACTS, FAULT)), "when it was recorded, its suite failed outside any test"
     uses = [unit for unit in reach.units if unit[1] != LOADED]
     uses.sort(key=lambda unit: unit[1] in _DEEDS)
     for unit in uses:
         if unit not in collection and (bits := users(unit) & ~users(indirect(unit))):
-            yield bits, _in_words(unit, reach.units[unit], _BY_ITSELF)
+            yield bits, _in_words(unit, reach, _BY_ITSELF)
     for unit in uses:
         if bits := users(unit):
             whose = _BY_ALL if unit in collection else _BY_OTHERS
-            yield bits, _in_words(unit, reach.units[unit], whose)
+            yield bits, _in_words(unit, reach, whose)
     for (path, name), why in reach.units.items():
         if name == LOADED and path not in recording.used and is_test_file(path):
             yield (1 << len(recording.tests)) - 1, f"{why}; every worker will import {path}"
         elif name == LOADED:
             yield users((path, name)), f"{why}; {path} is imported before or during the test"
     if reach.collects_anew:
-        skipped = "it skipped when it was recorded, so it runs whenever a test file has changed"
+        skipped = "it skipped when it was recorded, and the change may alter the marks of tests"
         yield users((FACTS, SKIPPED)), f"{reach.collects_anew}; {skipped}"
     for fact, why in _gaps(recording, difference):
         yield users(fact), why
 
 
-def _in_words(unit: Unit, why: str, whose: str) -> str:
+def _in_words(unit: Unit, reach: Reach, whose: str) -> str:
     """Return the change, and then who did what with the unit that it reached."""
-    path, name = unit
+    (path, name), why = unit, reach.units[unit]
     function = name.removesuffix(SIGNATURE).rstrip("'")
     verb = "inspects" if name.endswith(SIGNATURE) else "uses"
     if name in _DEEDS:
         deed = _DEEDS[name].format(path=path)
-    elif why == f"{function} in {path} changed":
+    elif why.startswith(f"{function} in {path} "):
         deed = f"{verb} that function"
     else:
         deed = f"{verb} {function} in {path}"
+        if (word := reach.mentions.get(unit)) in (ANY_NAME, ANY_OWN_NAME):
+            deed += ", which looks up names as it runs"
+        elif word:
+            deed += f", which mentions {word.lstrip('&@').strip('.')}"
     return f"{why}; {whose.format(deed=deed)}"
 
 

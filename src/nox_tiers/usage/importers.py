@@ -2,7 +2,7 @@
 
 The search works backwards from the change, and parses only the files whose text contains the name
 that it is looking for. Any folder may be on `sys.path`, so `import utils` counts for every
-utils.py.
+utils.py. No recording says what a name meant, so even `import queue` counts for every queue.py.
 """
 
 from __future__ import annotations

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from itertools import filterfalse
 from typing import TypeVar
 
-from nox_tiers.usage.imports import inits_above, module_names_of, with_packages
+from nox_tiers.usage.imports import ModuleTable, inits_above
 from nox_tiers.usage.record import EMPTY, Outline
 
 Node = TypeVar("Node")
 
 # This is a file and a name at its top level. The name "" is the module itself.
 Name = tuple[str, str]
-_MOST_ALIASES = 8  # A name is followed through at most this many imports in a row.
+_MOST_HOPS = 8  # A name is followed through at most this many imports in a row.
 
 
 def reachable(roots: Iterable[Node], next_of: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -29,27 +27,15 @@ def reachable(roots: Iterable[Node], next_of: Callable[[Node], Iterable[Node]]) 
     return reached
 
 
-class Modules:
-    """Answers questions about imports, from a tree's paths and the outlines of some of them."""
+class Modules(ModuleTable):
+    """The table of a tree's modules, with the outlines that say what some of them import."""
 
     def __init__(self, outlines: Mapping[str, Outline], paths: Iterable[str]) -> None:
+        aliases = {path: outline.aliases for path, outline in outlines.items()}
+        super().__init__([*paths, *outlines], aliases)
         self._outlines = outlines
-        self._files: dict[str, list[str]] = {}
-        for path in {*paths, *outlines}:
-            if not path.endswith(".py"):
-                continue
-            full_name, *shorter = module_names_of(path)
-            # `import logging` is Python's own, and not the project's `engine/logging.py`.
-            for module in (full_name, *filterfalse(_comes_with_python, shorter)):
-                self._files.setdefault(module, []).append(path)
-        for path, outline in outlines.items():
-            for alias in outline.aliases:
-                self._files.setdefault(alias, []).append(path)
         self.names_in = cache(lambda reference: frozenset(self._names_in(reference, 0)))
-        self._aliases = cache(self._aliases_in)
-
-    def files_of(self, module: str) -> list[str]:
-        return self._files.get(module, [])
+        self._bindings = cache(self._bindings_in)
 
     def named_by(self, path: str, words: Iterable[str]) -> Iterator[Name]:
         """Yield the top-level names that these words of a file stand for."""
@@ -58,7 +44,7 @@ class Modules:
                 yield from self.names_in(word[1:])
             elif word.isidentifier():
                 yield path, word
-                for source in self._aliases(path).get("*", ()):
+                for source in self._bindings(path).get("*", ()):
                     yield from self.names_in(source.removesuffix("*") + word)
 
     def _names_in(self, reference: str, depth: int) -> Iterator[Name]:
@@ -68,32 +54,22 @@ class Modules:
         for index in range(1, len(parts)):
             for path in self.files_of(".".join(parts[:index])):
                 yield path, parts[index]
-                aliases = self._aliases(path) if depth < _MOST_ALIASES else {}
+                bindings = self._bindings(path) if depth < _MOST_HOPS else {}
                 starred = (
-                    source.removesuffix("*") + parts[index] for source in aliases.get("*", ())
+                    source.removesuffix("*") + parts[index] for source in bindings.get("*", ())
                 )
-                for target in aliases.get(parts[index]) or starred:
+                for target in bindings.get(parts[index]) or starred:
                     if (further := ".".join([target, *parts[index + 1 :]])) != reference:
                         yield from self._names_in(further, depth + 1)
 
-    def _aliases_in(self, path: str) -> dict[str, set[str]]:
+    def _bindings_in(self, path: str) -> dict[str, set[str]]:
         """Return, for each name that the file imports, the dotted names that it may stand for."""
-        aliases: dict[str, set[str]] = {}
+        bindings: dict[str, set[str]] = {}
         for statement in self._outlines.get(path, EMPTY).statements:
             # This leaves out `import a.b`, which binds only `a`.
             if statement.imports and f"@{statement.imports}" in statement.words:
-                aliases.setdefault(statement.binds[0], set()).add(statement.imports)
-        return aliases
-
-    def loaded_by(self, imported: str) -> list[str]:
-        """Return the project's files that an import loads, or else the name of its library.
-
-        A module that comes with Python gives nothing.
-        """
-        files = [path for module in with_packages(imported) for path in self.files_of(module)]
-        if files or _comes_with_python(imported):
-            return files
-        return [imported.partition(".")[0]]
+                bindings.setdefault(statement.binds[0], set()).add(statement.imports)
+        return bindings
 
     def imports_of(self, path: str) -> list[tuple[str, str]]:
         """Return the files and libraries that a file imports, in order, each with its guard."""
@@ -131,7 +107,3 @@ class Modules:
     def packages_of(self, path: str) -> list[str]:
         """Return the __init__.py files of the packages that contain this file."""
         return [init for init in inits_above(path) if init in self._outlines]
-
-
-def _comes_with_python(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names

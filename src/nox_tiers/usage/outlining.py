@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from nox_tiers.usage.effects import Def, Effects, decorator_names, is_wrapped
 from nox_tiers.usage.imports import names_imported, parse
-from nox_tiers.usage.record import FOR_TYPES, Function, Outline, Reach, Statement
+from nox_tiers.usage.record import FOR_TYPES, Function, NoticedBy, Outline, Statement
 from nox_tiers.usage.words import Imports, chain_of
 
 # Raise this whenever outlines or recordings come out differently. Earlier recordings then leave no
 # test out, and the next recording makes all outlines anew.
-RULES = 2
+RULES = 3
 
 # pytest, or Python itself, looks these names up, so they matter although no code mentions them.
 _FOUND_BY_PYTEST = re.compile(r"pytest.*|collect_ignore.*|(set_?up|tear_?down).*|__test__", re.I)
@@ -84,7 +84,7 @@ class _Outliner:
         text: Sequence[object],
         binds: Iterable[str],
         words: Iterable[str],
-        reach: Reach,
+        reach: NoticedBy,
         *,
         may_raise: bool = True,
         function: str = "",
@@ -111,7 +111,7 @@ class _Outliner:
                 self._class(node, place)
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 for name, target, imported in names_imported(self._path, node):
-                    reach: Reach = "all" if imported.startswith("__future__.") else "name"
+                    reach: NoticedBy = "all" if imported.startswith("__future__.") else "name"
                     text = [name, imported]
                     self._add(place, text, [name], [f"@{target}"], reach, imports=imported)
             elif _blocks_of(node):
@@ -123,7 +123,7 @@ class _Outliner:
         binds = _bound_by(node)
         # `+=` may change a list that other names share, and a bare call is there for its effect.
         acts = isinstance(node, ast.AugAssign | ast.Raise | ast.Expr) and binds != ["__all__"]
-        reach: Reach = "all" if acts or self._effects.are_possible([node]) else "name"
+        reach: NoticedBy = "all" if acts or self._effects.are_possible([node]) else "name"
         words = set() if binds == ["__all__"] else self._imports.words([node])
         is_plain = isinstance(node, ast.Assign) and _is_literal(node.value)
         is_plain = is_plain and len(binds) == 1 and not place.classes
@@ -194,7 +194,7 @@ class _Outliner:
             fills=self._effects.fills(node),
             signature_words=tuple(sorted(self._imports.words(evaluated))),
         )
-        reach: Reach = "name"
+        reach: NoticedBy = "name"
         if _is_fixture(node):
             reach = "name" if place.classes else "file"
         elif not is_test and self._effects.are_possible((), node.decorator_list):
@@ -217,7 +217,7 @@ def _is_fixture(node: Def | ast.ClassDef) -> bool:
     return any(chain[-1:] == ["fixture"] for chain in decorator_names(node))
 
 
-def _reach_of(names: Sequence[str]) -> Reach:
+def _reach_of(names: Sequence[str]) -> NoticedBy:
     if not _FOUND_BY_PYTHON.isdisjoint(names):
         return "all"
     return "file" if any(map(_FOUND_BY_PYTEST.fullmatch, names)) else "name"

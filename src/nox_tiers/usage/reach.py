@@ -42,6 +42,8 @@ class Reach:
         self._before, self._paths, self._test_files = before, list(paths), test_files
         self._removals: set[str] = set()  # These reasons are about names that were removed.
         self.units: dict[Unit, str] = {}
+        # These functions were reached because they mention this word, and have not changed.
+        self.mentions: dict[Unit, str] = {}
         self.names: dict[Name, str] = {}
         self.test_files: dict[str, str] = {}  # All tests of these files run.
         self.may_not_import: dict[str, str] = {}  # These files may now fail to import.
@@ -81,7 +83,7 @@ class Reach:
     def _compare_functions(self, path: str, old: Outline, new: Outline) -> None:
         for name, was in old.functions.items():
             now, function = new.functions.get(name), name.strip("'")
-            why = f"{function} in {path} changed"
+            why = f"{function} in {path} {'changed' if now else 'was removed'}"
             if not now or (was.body, was.signature) != (now.body, now.signature):
                 self.add_unit((path, name), why)
             if now and was.signature != now.signature:
@@ -109,9 +111,8 @@ class Reach:
                 has_moved = statement.imports and statement.digest in in_both
                 if has_moved and not _is_bound_twice(statement, new):
                     continue  # `ImportChanges` judges the order of imports.
-                names = statement.function.strip("'") or ", ".join(statement.binds).strip("'")
-                what = names or "the top level"
-                why = f"{what} in {path} changed"
+                verb = "was moved" if statement.digest in in_both else _fate_of(statement, old, new)
+                why = f"{_name_of(statement)} in {path} {verb}"
                 if not bound.issuperset(statement.binds):
                     self._removals.add(why)
                     if not self._is_test_file(path):
@@ -120,7 +121,7 @@ class Reach:
                 if statement.binds == ("*",):
                     self._reach_all(path, why)
                 elif statement.imports and has_fixtures and _may_be_a_fixture(statement, old, new):
-                    self._reach_file(path, why)
+                    self._reach_file(path, f"{why}, and it may be a fixture")
 
     def _compare_docs(self, path: str, old: Outline, new: Outline) -> None:
         """Reach the code that can read a changed docstring, having been handed its owner."""
@@ -137,7 +138,7 @@ class Reach:
                 self._reach_word("", f"&.{short_name}", why)
             for statement in old.statements:
                 is_its_header = statement.is_class and statement.binds[0] == name
-                if is_its_header or statement.function == name:
+                if name and (is_its_header or statement.function == name):
                     self._pass_docstring_on(path, statement, why)
 
     def _pass_docstring_on(self, path: str, definition: Statement, why: str) -> None:
@@ -281,6 +282,8 @@ class Reach:
                 mentioned += [(path, word) for word in in_file.intersection((*words, class_name))]
                 for scope, word in sorted(mentioned):
                     why = self._words[scope, word]
+                    if (path, name) not in self.units and word in words:
+                        self.mentions[path, name] = word
                     self.add_unit((path, name), why)
                     # A web framework checks a request by the signature, and may never make a call.
                     if word in function.signature_words:
@@ -345,6 +348,27 @@ class Reach:
                     for source in self._modules.files_of(statement.imports.removesuffix(".*")):
                         importers.setdefault(source, []).append(path)
         return importers
+
+
+def _name_of(statement: Statement) -> str:
+    """Return what a reason calls this statement."""
+    if statement.imports:
+        return f"the import of {statement.binds[0]}"
+    return (statement.function or ", ".join(statement.binds)).strip("'") or "the top level"
+
+
+def _fate_of(statement: Statement, old: Outline, new: Outline) -> str:
+    """Return what became of a statement that is in only one of the two outlines."""
+
+    def defines_it(outline: Outline) -> bool:
+        if statement.function:
+            return statement.function.strip("'") in outline.functions
+        names = set(statement.binds)
+        return not names or any(names.intersection(other.binds) for other in outline.statements)
+
+    if not defines_it(old):
+        return "was added"
+    return "changed" if defines_it(new) else "was removed"
 
 
 def _is_bound_twice(statement: Statement, outline: Outline) -> bool:

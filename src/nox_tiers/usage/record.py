@@ -36,13 +36,14 @@ INDIRECT = "~"
 # Units with this path are facts about a test, such as that it failed, and belong to no file.
 FACTS = ""
 FAILED, SKIPPED, STARTS_PROGRAMS, SEES_ANY_NAME = "failed", "skipped", "programs", "any name"
+FAULT = "fault"  # The test's part had a fault, such as a crash as its session ended.
 UNSEEN = "unseen: "  # The reason for a gap in the record follows this.
 
 EXECUTABLE, LINK = "+x", "+link"  # These follow the digest of such a file.
 FOR_TYPES = "TYPE_CHECKING"  # This is the guard of statements that never run.
 
 Unit = tuple[str, str]  # This is a path, and a function's name or one of the constants above.
-Reach = Literal["name", "file", "all"]
+NoticedBy = Literal["name", "file", "all"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,7 @@ class Statement:
     words: tuple[str, ...] = ()
     # This says who can notice a change to it: the code that mentions a name which it binds, all
     # tests of its file, or all tests that load the module.
-    reach: Reach = "name"
+    reach: NoticedBy = "name"
     may_raise: bool = False
     function: str = ""  # This is the name of the function that it defines, if any.
     imports: str = ""  # This is the dotted name that it imports, if any.

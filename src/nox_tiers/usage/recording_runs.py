@@ -27,6 +27,7 @@ from nox_tiers.usage.record import (
     COMMON_LOG,
     FACTS,
     FAILED,
+    FAULT,
     SKIPPED,
     STARTS_PROGRAMS,
     UNSEEN,
@@ -147,12 +148,13 @@ def _add_facts(table: Table, ran: Mapping[str, Row], run: PartRun, project: Proj
     suite = run.job.suite
     if suite.setup:
         table.add_to_all(ran, with_indirect([(FACTS, STARTS_PROGRAMS)]))
+    if run.scoreboard.has_fault:  # Any of the tests may have caused it.
+        table.add_to_all(ran, [(FACTS, FAULT)])
     built = {model.id for model in project.models.values() if model.build}
     for test, row in ran.items():
         if not built.isdisjoint([*row.models, *suite.models]):
             table.add(test, [(FACTS, UNSEEN + "it uses a model that a recipe builds")])
-        # A fault, such as a crash at a session's end, may be any test's.
-        if row.outcome in FAILED_ONCE or run.scoreboard.has_fault:
+        if row.outcome in FAILED_ONCE:
             table.add(test, [(FACTS, FAILED)])
         if row.outcome == "skipped":
             table.add(test, [(FACTS, SKIPPED)])

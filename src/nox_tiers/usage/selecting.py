@@ -20,9 +20,9 @@ from nox_tiers.results.result import PartKey
 from nox_tiers.terminal_text import warn
 from nox_tiers.usage.choice import Choice, StepChoice
 from nox_tiers.usage.choosing import choose_from
-from nox_tiers.usage.differences import Difference, difference_of
+from nox_tiers.usage.differences import difference_of
 from nox_tiers.usage.outlining import RULES
-from nox_tiers.usage.record import USAGE_FILE, Usage
+from nox_tiers.usage.record import USAGE_FILE, Recording, Usage
 from nox_tiers.usage.settings import SelectionDigests, key_of
 from nox_tiers.usage.stored import merge, read_usage
 from nox_tiers.usage.tree import Tree
@@ -111,13 +111,11 @@ class Selector:
         choice = Choice(recordings, made=min(recording.made for recording in recordings))
         try:
             for recording in recordings:
-                difference = self._difference(recording.tree, key)
-                why = _OTHER_RULES if recording.rules != RULES else ""
-                if why := why or self._why_all_run(job, difference):
+                if why := self._why_all_run(job, recording):
                     choice.runs |= dict.fromkeys(filter(None, recording.tests), why)
                     choice.collects = choice.collects or why
                 else:
-                    choose_from(recording, difference, choice)
+                    choose_from(recording, self._difference(recording.tree, key), choice)
         except ValueError as error:
             return Choice(everything=f"the record is damaged ({error}); see --record-usage")
         choice.add_last_failures(self._failed.of(job.key))
@@ -130,8 +128,11 @@ class Selector:
             return "no usage is recorded for it with this tier's env, args, models and environment"
         return "no usage is recorded for it"
 
-    def _why_all_run(self, job: Job, difference: Difference) -> str:
-        """Return why the record cannot say which of the job's tests need a changed file, or ""."""
+    def _why_all_run(self, job: Job, recording: Recording) -> str:
+        """Return why the recording cannot say which of its tests the changes reach, or ""."""
+        if recording.rules != RULES:
+            return _OTHER_RULES
+        difference = self._difference(recording.tree, recording.key)
         if why := self._ownership.why_not_by_usage(job, difference.changed):
             return why
         untraced = dict(difference.untraced)

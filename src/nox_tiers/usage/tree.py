@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import zip_longest
 from pathlib import Path
 
 from nox_tiers.project.fingerprint import blob_hash, every_file, top_and_commit
 from nox_tiers.project.specs import COMMITTED_TIMINGS, Project
-from nox_tiers.usage.imports import inits_above, module_names_of
+from nox_tiers.usage.imports import ModuleTable, usual_names_of
 from nox_tiers.usage.outlining import RULES, digest_of, outline_of
 from nox_tiers.usage.record import EXECUTABLE, LINK, Outline, outline_key
 
@@ -55,31 +54,17 @@ class Tree:
     def add_alias(self, path: str, module: str) -> None:
         """Note the name under which a file was imported, if its path does not suggest that name.
 
-        A link, or an install that renames a package, can give a file such a name.
+        A link, or an install that renames a package, can give a file such a name. A file may also
+        hide one of Python's own modules.
         """
         outline = self.outlines.get(path)
-        is_plain = module.strip("_") in ("main", "mp_main") or module in module_names_of(path)
+        is_plain = module.strip("_") in ("main", "mp_main") or module in usual_names_of(path)
         if outline and not is_plain and module not in outline.aliases:
             self.outlines[path] = replace(outline, aliases=(*outline.aliases, module))
 
     @cached_property
     def packages(self) -> dict[str, list[str]]:
-        """The names that the project may be installed under, with the folders that contain them."""
-        packages: dict[str, list[str]] = {}
-        for path in self.files:
-            if not path.endswith(".py"):
-                continue
-            # A namespace package has no __init__.py, so each folder down to the first one that has
-            # such a file may be the top of a package.
-            folder = ""
-            for part, init in zip_longest(path.split("/"), inits_above(path)):
-                folders = packages.setdefault(part.removesuffix(".py"), [])
-                if folder not in folders:
-                    folders.append(folder)
-                if init in self.files:
-                    break
-                folder += f"{part}/"
-        return packages
+        return ModuleTable(self.files).installable
 
     def place_of(self, file: str) -> tuple[str | None, bool]:
         """Return the path in this tree of a file that a process used, or None if it has none.

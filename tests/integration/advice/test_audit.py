@@ -1,5 +1,6 @@
 """`audit` finds what never runs."""
 
+import pytest
 from support.advising import edit, facts, quick_facts, quick_tool, write_timings
 
 
@@ -111,6 +112,24 @@ def test_addopts_and_a_conftest_that_reads_the_tier_select_as_in_a_run(project):
     [finding] = quick_facts(project, "audit", status=1)["findings"]
     assert finding["subject"] == "tests/test_a.py::test_manual"
     assert '-m "not slow and not manual" in addopts' in finding["problem"]
+
+
+@pytest.mark.parametrize(
+    ("condition", "is_lost"),
+    [("True", True), ("not config.option.markexpr", False), ("not os.path.exists('gpu')", False)],
+)
+def test_a_test_that_a_conftest_deselects_in_every_job(project, condition, is_lost):
+    project.declare('l2 = Tier("l2", marks="not x")\nh = Hardware("h", accelerator="H100")')
+    hook = f"""
+        import os
+        def pytest_collection_modifyitems(config, items):
+            if {condition}: del items[1:]
+    """
+    project.write("tests/conftest.py", hook)
+    project.write("tests/test_a.py", "def test_kept(): pass\ndef test_lost(): pass")
+    findings = quick_facts(project, "audit", status=int(is_lost))["findings"]
+    lost = [found["subject"] for found in findings if "by a conftest" in found["problem"]]
+    assert lost == (["tests/test_a.py::test_lost"] if is_lost else [])
 
 
 def test_suites_that_import_differently_share_no_collection(project):

@@ -1,6 +1,7 @@
 """What test files say, read without importing them."""
 
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 
@@ -77,6 +78,28 @@ def test_only_the_projects_own_imports_count(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("statement", "loaded", "others"),
+    [
+        ("import a", "a/__init__.py", "a.py"),
+        ("from utils import x", "t/u/utils.py", "utils/x.py"),
+        ("import utils", "t/utils.py", "t/conftest.py src/utils.py"),
+        ("import utils", "src/utils.py", "t/u/__init__.py t/u/utils.py"),
+        ("import logging", None, "t/u/__init__.py t/u/logging.py"),
+        ("import yaml", None, "vendored/yaml/__init__.py"),
+        ("from eng.a import *", "python/eng/a.py", "python/pyproject.toml python/eng/__init__.py"),
+        ("import eng", "libs/e/src/eng/__init__.py", "libs/e/setup.py"),
+        ("from .. import a", "t/a.py", "t/u/t/__init__.py"),
+    ],
+)
+def test_an_import_means_the_file_that_python_would_load(tmp_path, statement, loaded, others):
+    for name in filter(None, [loaded, *others.split(), "t/u/test_a.py"]):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "t/u/test_a.py").write_text(statement)
+    assert ProjectFiles(tmp_path).imported_by("t/u/test_a.py") == ([loaded] if loaded else [])
+
+
+@pytest.mark.parametrize(
     ("pattern", "found"),
     [("test_*.py", ["checks/test_a.py"]), ("checks/*.py", ["checks/b.py", "checks/test_a.py"])],
 )
@@ -86,3 +109,18 @@ def test_test_files_are_those_that_pytest_would_collect(tmp_path, pattern, found
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("def test_it(): pass")
     assert ProjectFiles(tmp_path).tests.under(".") == found
+
+
+@pytest.mark.parametrize(
+    ("place", "found"),
+    [("sub", ["sub/a/check_a.py"]), (".", ["sub/a/check_a.py", "sub/b/check_b.py"])],
+)
+def test_a_part_with_a_cwd_goes_by_the_nearest_settings(tmp_path, place, found):
+    for name in ("sub/a/check_a.py", "sub/b/check_b.py"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("def test_it(): pass")
+    for folder in (".", place):
+        settings = "[pytest]\npython_files = check_*.py\ntestpaths = a"
+        (tmp_path / folder / "pytest.ini").write_text(settings)
+    part = SimpleNamespace(command=None, paths=(), cwd="sub")
+    assert ProjectFiles(tmp_path).tests_of([part]) == found

@@ -4,8 +4,7 @@ import ast
 
 import pytest
 
-from nox_tiers.usage.imports import names_imported
-from nox_tiers.usage.modules import Modules
+from nox_tiers.usage.imports import ModuleTable, names_imported
 
 
 @pytest.mark.parametrize(
@@ -31,5 +30,5 @@ def test_what_a_statement_binds_and_imports(path, statement, expected):
     ],
 )
 def test_an_import_loads_its_packages_and_python_s_own_modules_come_first(imported, loaded):
-    modules = Modules({}, ["src/engine/__init__.py", "src/engine/logging.py"])
+    modules = ModuleTable(["src/engine/__init__.py", "src/engine/logging.py"])
     assert modules.loaded_by(imported) == loaded

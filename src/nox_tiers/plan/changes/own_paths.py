@@ -42,7 +42,7 @@ class OwnPaths:
         self._root = root
         self.environment_inputs = cache(self._find_environment_inputs)
         self._settings = cache(self._read_settings)
-        self._default_tests = cache(self._find_default_tests)
+        self.default_tests = cache(self._find_default_tests)
 
     @cached_property
     def files(self) -> PathIndex:
@@ -53,14 +53,14 @@ class OwnPaths:
         paths: list[str] = []
         for part in job.parts:
             if not part.command:
-                paths += map(file_of, part.paths or self._default_tests(part.cwd))
+                paths += map(file_of, part.paths or self.default_tests(part.cwd))
         return paths
 
     def code(self, job: Job) -> list[str]:
         """Return the paths of the job's tests and conftests, and of all that it names."""
         tests, named = self.tests(job), list(named_by_scripts(job))
         for part in filter(self._calls_pytest_without_paths, job.parts):
-            named += self._default_tests(part.cwd)
+            named += self.default_tests(part.cwd)
         # A command may call pytest itself, so the conftests above any path that it names count.
         given_to_pytest = [*tests, *(path for path in named if not path.startswith("**/"))]
         for part in job.parts:
@@ -69,7 +69,7 @@ class OwnPaths:
             named += [path for path in _paths_in(words, part.cwd) if path.endswith(".py")]
             if not (part.command or part.paths or self._settings(part.cwd).testpaths):
                 # A test file that lies beside the code may have its data in that folder too.
-                files = (path for path in self._default_tests(part.cwd) if path in self.files)
+                files = (path for path in self.default_tests(part.cwd) if path in self.files)
                 named += sorted(set(map(posixpath.dirname, files)) - {"", part.cwd})
         paths = [*tests, *named, *sorted(conftests_for(given_to_pytest))]
         return [path for path in paths if not path.startswith("!")]
@@ -110,10 +110,16 @@ class OwnPaths:
         return sorted(paths)
 
     def _read_settings(self, cwd: str) -> PytestSettings:
+        """Return the settings that pytest finds in `cwd`, or else in a folder above it."""
         try:
-            return PytestSettings.of(self._root / cwd)
+            settings = PytestSettings.of(self._root / cwd)
         except UserError:  # pytest will report the broken file.
             return PytestSettings({})
+        if settings.file or posixpath.basename(cwd) in (".", "..", ""):
+            return settings
+        # pytest uses `testpaths` only if it is started in the folder of its settings.
+        above = self._settings(posixpath.dirname(cwd) or ".")
+        return PytestSettings({**above.values, "testpaths": ""}, above.file)
 
     def _find_environment_inputs(self, environment: EnvironmentSpec) -> list[str]:
         """Return the files that an environment is built from, including any that are missing."""
