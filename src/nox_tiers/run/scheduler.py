@@ -14,6 +14,7 @@ from statistics import fmean
 from nox_tiers.host.processes.orders import End
 from nox_tiers.host.processes.resources import Resources
 from nox_tiers.plan.scheduling.policy import settle
+from nox_tiers.plan.scheduling.search import widest_first
 from nox_tiers.plan.scheduling.state import (
     Assign,
     Batch,
@@ -86,8 +87,8 @@ class Scheduler:
 
     def offer(self, placeholders: Sequence[Batch]) -> None:
         """Start early workers for as many of these batches as there is room for at once."""
-        by_size = sorted(placeholders, key=lambda batch: (batch.kind.width, batch.elapsed[-1]))
-        self._state.add(map(Chunk.whole, reversed(by_size)))
+        self._state.add(map(Chunk.whole, placeholders))
+        self._state.reorder(widest_first(self._state))
         self._must_look = True
 
     @property

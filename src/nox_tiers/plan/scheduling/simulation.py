@@ -34,7 +34,7 @@ def simulate(
     """
     for slot in state.slots.values():
         if not slot.chunk:
-            slot.free_at = state.now + EXIT_SECONDS
+            slot.exit_by(state.now + EXIT_SECONDS)
     due = [(slot.free_at, slot.id) for slot in state.slots.values() if slot.chunk or slot.leaving]
     heapq.heapify(due)
     end, steps = state.now, 0
@@ -44,7 +44,7 @@ def simulate(
             if not isinstance(action, Wait):
                 slot = state.apply(action)
                 if isinstance(action, Retire):
-                    slot.free_at = state.now + EXIT_SECONDS
+                    slot.exit_by(state.now + EXIT_SECONDS)
                 heapq.heappush(due, (slot.free_at, slot.id))
                 if watch:
                     watch(action, slot, state.now)
@@ -52,16 +52,17 @@ def simulate(
             heapq.heappop(due)  # The slot is gone, or a split has changed its time.
         start_at = next_start_at(state.turns) if state.queues else -inf
         if state.now < start_at and (not due or start_at < due[0][0]):
-            state.now = start_at
+            state.set_time(start_at)
             continue
         if not due:
             return (inf if state.queues else end), steps
         time, slot_id = heapq.heappop(due)
-        state.now = max(state.now, time)
+        state.set_time(max(state.now, time))
         slot = state.slots[slot_id]
         if slot.chunk:
-            end, slot.chunk = state.now, None
+            end = state.now
+            slot.end_chunk()
             if end > give_up_at:
                 return inf, steps
         else:
-            del state.slots[slot_id]
+            state.remove_slot(slot)

@@ -152,6 +152,13 @@ class Slot:
     def leave(self) -> None:
         self.leaving = True
 
+    def exit_by(self, time: float) -> None:
+        """Expect the worker, which has no chunk, to have freed its devices at this time."""
+        self.free_at = time
+
+    def expect_use(self, cores: float, ram: int) -> None:
+        self.cores, self.ram = cores, ram
+
     def stay_busy_until(self, time: float) -> None:
         self.free_at = max(self.free_at, time)
 
@@ -403,7 +410,7 @@ class State:
     def apply(self, action: Start | Assign | Retire | Split) -> Slot:
         """Change the queues and slots as the action says, and return the slot that it concerns."""
         if isinstance(action, Retire):
-            action.slot.leaving = True
+            action.slot.leave()
             return action.slot
         if isinstance(action, Split):
             self.add([action.slot.give_up_tail(action.at)], first=True)
@@ -424,6 +431,6 @@ class State:
             begins = max([begins, *(self.next_start.get(device, 0.0) for device in slot.devices)])
             self.next_start |= dict.fromkeys(slot.devices, begins + kind.start_gap)
         slot.take(chunk, begins)
-        slot.cores = self.cores_for(chunk.batch, new_worker=isinstance(action, Start))
-        slot.ram = self.ram_for(chunk.batch)
+        cores = self.cores_for(chunk.batch, new_worker=isinstance(action, Start))
+        slot.expect_use(cores, self.ram_for(chunk.batch))
         return slot
