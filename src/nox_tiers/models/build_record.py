@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
 import platform
 import stat
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from nox_tiers.digests import digest
 from nox_tiers.host.processes.opened_files import content_of, files_under
 from nox_tiers.models import settings
 
@@ -46,10 +46,6 @@ class BuildRecord:
     values: str = ""  # one digest of all those variables' values, so none can be guessed alone
     branches: list[tuple[str, str, str]] = field(default_factory=list)  # model, name and commit
     unknown: str = ""  # if set, what the build did that cannot be checked; it is never reused
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
 def build_variables() -> dict[str, str]:

@@ -20,6 +20,7 @@ from pathlib import Path
 
 import msgspec
 
+from nox_tiers.digests import digest, file_digest
 from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.host.processes.opened_files import READ, watching
 from nox_tiers.host.processes.orders import Exited, describe_exit
@@ -29,7 +30,6 @@ from nox_tiers.models.build_record import (
     BuildRecord,
     Present,
     build_variables,
-    digest,
 )
 from nox_tiers.models.build_watch import Observed
 from nox_tiers.models.builder import Answer
@@ -37,7 +37,6 @@ from nox_tiers.models.faults import GET_ACCESS
 from nox_tiers.models.hub import Hub
 from nox_tiers.models.listing import (
     ListedFile,
-    digest_of,
     files_under,
     forget_listing,
     load_listing,
@@ -240,7 +239,7 @@ class BuiltModel:
                 "must write the model into the folder that it is given."
             )
         files = [
-            ListedFile(name, path.stat().st_size, digest_of(path)) for name, path in paths.items()
+            ListedFile(name, path.stat().st_size, file_digest(path)) for name, path in paths.items()
         ]
         name = digest(files)[:40]
         snapshot = self._repo.snapshots / name

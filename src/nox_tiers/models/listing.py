@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -11,6 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from nox_tiers.digests import file_digest
 from nox_tiers.models.repo import Repo
 
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -104,18 +104,9 @@ def problem_with(path: Path, file: ListedFile, *, hashes: bool = False) -> str |
     if expected is not None and size != expected:
         what = "is cut short" if size < expected else "is too long"
         return f"{file.name} {what} ({size:,} bytes, not {expected:,})"
-    if hashes and file.digest and digest_of(path, git=is_in_git) != file.digest:
+    if hashes and file.digest and file_digest(path, as_git=is_in_git) != file.digest:
         return f"{file.name} does not match its hash"
     return None
-
-
-def digest_of(path: Path, *, git: bool = False) -> str:
-    header = b"blob %d\0" % path.stat().st_size
-    digest = hashlib.sha1(header, usedforsecurity=False) if git else hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _size_by_header(safetensors: Path) -> int | None:

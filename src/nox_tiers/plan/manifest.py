@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -73,6 +73,26 @@ class Test(NamedTuple):
     def is_excused(self) -> bool:
         """Whether a mark skips the test, or expects it to fail."""
         return self.skipped or self.traits.xfail is not None
+
+
+def join_ties(ties: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Return the name of a test group for each test that has a tie.
+
+    A tie names a reason why some tests must share a process. Ties that have a test in common become
+    one group, which is named after the first of them in the alphabet.
+    """
+    joined_to: dict[str, str] = {}
+
+    def group_of(tie: str) -> str:
+        while tie in joined_to:
+            tie = joined_to[tie]
+        return tie
+
+    ties = {test: of_test for test, of_test in ties.items() if of_test}
+    for of_test in ties.values():
+        first, *others = sorted(set(map(group_of, of_test)))
+        joined_to |= dict.fromkeys(others, first)
+    return {test: group_of(of_test[0]) for test, of_test in ties.items()}
 
 
 class KnownOutcome(NamedTuple):

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
+from nox_tiers.plan.manifest import join_ties
 from nox_tiers.plan.routing import Claim, RoutedTest
 from nox_tiers.results.outcomes import FAILED_ONCE, PASSING
 from nox_tiers.results.result import Row
@@ -44,7 +45,7 @@ def to_run_again(
             needed.add(test.id)
         if test.test_group:
             ties[test.id].append(test.test_group)
-    group_of = _join_ties(ties)
+    group_of = join_ties(ties)
     needed_groups = {group_of[test_id] for test_id in needed if test_id in group_of}
 
     regrouped, passes = [], []
@@ -84,22 +85,6 @@ def _workers_that_failed_later(row: Row, last_failures: Mapping[str, float]) -> 
         for worker, start in _attempts_of(row)
         if worker in last_failures and (start is None or start <= last_failures[worker])
     ]
-
-
-def _join_ties(ties: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Return a test group for each test with a tie. Ties that share a test become one group."""
-    joined_to: dict[str, str] = {}
-
-    def group_of(tie: str) -> str:
-        while tie in joined_to:
-            tie = joined_to[tie]
-        return tie
-
-    for of_test in ties.values():
-        for tie in of_test[1:]:
-            if (group := group_of(tie)) != (first := group_of(of_test[0])):
-                joined_to[group] = first
-    return {test_id: group_of(of_test[0]) for test_id, of_test in ties.items() if of_test}
 
 
 def _with_one_learned_claim(tests: Sequence[RoutedTest]) -> list[RoutedTest]:

@@ -6,10 +6,10 @@ A run and `plan` ask here.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from nox_tiers.digests import digest
 from nox_tiers.plan.all_devices import seen_at_collection, widen_known_tests
 from nox_tiers.plan.distributed import with_distributed_demands
 from nox_tiers.plan.estimates import Estimates
@@ -157,6 +157,6 @@ def _narrow_to_shard(
         share,
         runnable=[routed for routed in share.runnable if routed.test.id not in others],
         known_outcomes=[known for known in share.known_outcomes if known.id not in others],
-        digest=hashlib.sha256(ascii(sorted(shard_of.items())).encode()).hexdigest()[:16],
+        digest=digest(sorted(shard_of.items()))[:16],
         elsewhere=share.elsewhere + sum(not test.skipped for test in given_away),
     )

@@ -15,7 +15,7 @@ import pytest
 from pytest_rerunfailures import get_reruns_condition, get_reruns_count
 from pytest_shard.pytest_shard import sha256hash
 
-from nox_tiers.plan.manifest import Reruns, Test
+from nox_tiers.plan.manifest import Reruns, Test, join_ties
 from nox_tiers.plugin.ids import Ids
 from nox_tiers.plugin.marks import demand_of, model_requests
 from nox_tiers.plugin.traits import TraitReader
@@ -71,7 +71,7 @@ def _digest_of_code(code: CodeType) -> int:
 def _test_groups(items: Mapping[str, pytest.Item], files: Mapping[str, str]) -> dict[str, str]:
     """Return the name of its test group for each test that must share a process with others.
 
-    Groups that have a test in common become one. The name is shown in messages.
+    The name is shown in messages.
     """
     ties: dict[str, list[str]] = {}
     ordered: set[str] = set()
@@ -95,17 +95,7 @@ def _test_groups(items: Mapping[str, pytest.Item], files: Mapping[str, str]) -> 
             ties.setdefault(identity, []).append("the files with dependency marks")
         elif file in dependent or file in ordered:
             ties.setdefault(identity, []).append(f"{file}, with its ordering or dependency marks,")
-    leaders: dict[str, str] = {}
-
-    def leader(name: str) -> str:
-        while name in leaders:
-            name = leaders[name]
-        return name
-
-    for names in ties.values():
-        first, *others = sorted(set(map(leader, names)))
-        leaders |= dict.fromkeys(others, first)
-    return {identity: leader(names[0]) for identity, names in ties.items()}
+    return join_ties(ties)
 
 
 def _reruns(item: pytest.Item) -> Reruns:

@@ -7,7 +7,6 @@ Each other process writes a piece beside it, and nox joins the pieces when the r
 from __future__ import annotations
 
 import argparse
-import hashlib
 import json
 import os
 import shutil
@@ -19,6 +18,7 @@ from typing import Literal
 
 import pytest
 
+from nox_tiers.digests import digest
 from nox_tiers.results.plugin_reports import PIECES, Format, ReportPiece, beside, stamp_of
 from nox_tiers.run.messages import PytestRun
 
@@ -91,7 +91,7 @@ class Outputs:
 
     def _claim(self, target: Path) -> bool:
         """Claim the path for this process, and return False if another has claimed it before."""
-        link = self._run.shared / hashlib.sha256(os.fsencode(target)).hexdigest()
+        link = self._run.shared / digest(str(target))
         with suppress(FileExistsError):
             link.symlink_to(self._name)
         return str(link.readlink()) == self._name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+from nox_tiers.digests import digest, file_digest
 from nox_tiers.project.git import git, top_of
 from nox_tiers.project.specs import CI_RESULTS, COMMITTED_TIMINGS, Project, PytestSpec
 
@@ -44,7 +44,7 @@ def fingerprint(folder: Path, besides: str = COMMITTED_TIMINGS) -> str:
     """Return one digest of all the code in a folder, apart from the file `besides`."""
     digests = _file_digests(folder, _CODE_ENDINGS)
     digests.pop(besides, None)
-    return hashlib.sha256(ascii(sorted(digests.items())).encode()).hexdigest()
+    return digest(sorted(digests.items()))
 
 
 def code_digest(project: Project, top: Path) -> str:
@@ -108,7 +108,7 @@ def _file_digests(folder: Path, endings: tuple[str, ...]) -> dict[str, str]:
     if not digests:
         names = (name for name in files_in(folder) if name.endswith(endings))
         digests = {name: blob_hash(folder / name) for name in names}
-    return {name: digest for name, digest in digests.items() if digest}  # A deleted file has none.
+    return {name: known for name, known in digests.items() if known}  # A deleted file has none.
 
 
 def _digests_from_git(folder: Path, endings: tuple[str, ...]) -> dict[str, str]:
@@ -119,9 +119,9 @@ def _digests_from_git(folder: Path, endings: tuple[str, ...]) -> dict[str, str]:
         state, rest = line.split(" ", 1)
         if state != "?":
             details, name = rest.split("\t", 1)
-            mode, digest, _ = details.split()
+            mode, in_index, _ = details.split()
             changed = state == "C" or (mode == _SUBMODULE_MODE and _has_changes(folder / name))
-            digests[name] = blob_hash(folder / name) if changed else digest
+            digests[name] = blob_hash(folder / name) if changed else in_index
         elif is_in_code_digest(folder, rest, endings):
             digests[rest] = blob_hash(folder / rest)
     return digests
@@ -177,11 +177,6 @@ def blob_hash(file: Path) -> str:
     if file.is_dir():  # This is a submodule or a nested repository.
         return fingerprint(file)
     try:
-        with file.open("rb") as opened:
-            size = os.fstat(opened.fileno()).st_size
-            digest = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
-            while block := opened.read(1 << 20):
-                digest.update(block)
+        return file_digest(file, as_git=True)
     except OSError:
         return ""
-    return digest.hexdigest()

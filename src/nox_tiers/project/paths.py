@@ -5,12 +5,13 @@ A path is a folder, a file, a glob or a test id. All are relative to the folder 
 
 from __future__ import annotations
 
-import hashlib
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+
+from nox_tiers.digests import digest
 
 
 def file_of(test_id: str) -> str:
@@ -78,8 +79,7 @@ def slug(*names: str) -> str:
     text = "_".join(names)
     if len(text) <= 80 and all(re.fullmatch(r"[a-z0-9][a-z0-9-]*", name) for name in names):
         return text
-    digest = hashlib.sha256(ascii(names).encode()).hexdigest()[:8]
-    return f"{re.sub(r'[^a-z0-9_]+', '-', text.lower()).strip('-')[:70]}-{digest}"
+    return f"{re.sub(r'[^a-z0-9_]+', '-', text.lower()).strip('-')[:70]}-{digest(names)[:8]}"
 
 
 class Scope:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
+from nox_tiers.digests import digest
 from nox_tiers.models.specs import ModelSpec
 from nox_tiers.project import declarations, specs, values
 from nox_tiers.project.mistakes import Declaration, Mistakes
@@ -246,5 +246,4 @@ def _told_apart(part: specs.PartSpec, parts: list[specs.PartSpec]) -> specs.Part
     commands = (other for other in parts if isinstance(other, specs.CommandSpec))
     if not any(other.name == part.name and other.run != part.run for other in commands):
         return part
-    digest = hashlib.sha256(ascii(part.run).encode()).hexdigest()[:8]
-    return dataclasses.replace(part, name=f"{part.name}~{digest}")
+    return dataclasses.replace(part, name=f"{part.name}~{digest(part.run)[:8]}")

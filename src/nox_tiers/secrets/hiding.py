@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from bisect import bisect_right
@@ -11,6 +10,7 @@ from functools import cache
 from json import dumps, loads  # Importing the names keeps a test's mocks away from them.
 from urllib.parse import quote
 
+from nox_tiers.digests import digest
 from nox_tiers.secrets import names as secret_names
 from nox_tiers.secrets.names import SHORTEST, URL_LOGIN, is_phrase
 
@@ -248,7 +248,7 @@ def selectable_path(test_id: str) -> str:
 
 
 def _digest(test_id: str) -> str:
-    return hashlib.sha256(ascii(test_id).encode()).hexdigest()[:16]
+    return digest(test_id)[:16]
 
 
 def _spellings(value: str) -> set[str]:

@@ -7,7 +7,6 @@ count too. That can cause a needless build, but never hides a change.
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import os
 import select
 import struct
@@ -17,6 +16,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from nox_tiers.digests import file_digest
 from nox_tiers.project.specs import STATE_FOLDER
 
 OPENED, READ = 0x20, 0x10  # inotify's IN_OPEN and IN_CLOSE_NOWRITE
@@ -67,13 +67,9 @@ def content_of(file: Path) -> str:
             return "other" if file.exists() else "missing"
         if (status := file.stat()).st_size > _MOST_TO_HASH:
             return f"{status.st_size} bytes at {status.st_mtime_ns}"
-        digest = hashlib.sha256()
-        with file.open("rb") as opened:
-            while block := opened.read(1 << 20):
-                digest.update(block)
+        return file_digest(file)
     except OSError:
         return "unreadable"
-    return digest.hexdigest()
 
 
 def _walk(top: Path, besides: Collection[Path]) -> Iterator[tuple[Path, list[str]]]:

@@ -6,7 +6,6 @@ A search, such as the one for a test's last pass, reads many summaries and only 
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -63,17 +62,17 @@ def _without_arguments(info: RunInfo) -> RunInfo:
     A digest is long enough to tell runs apart, and too short to confirm a guess at a secret.
     """
 
-    def digest(*words: str) -> tuple[str, ...]:
+    def short_digest(*words: str) -> tuple[str, ...]:
         if not any(words):
             return ()
-        return (hashlib.sha256(ascii((info.code, words)).encode()).hexdigest()[:4],)
+        return (digest((info.code, words))[:4],)
 
     return replace(
         info,
         data={},
-        pytest_args=digest(*significant_arguments(info.pytest_args)),
-        filters=digest(*info.filters),
-        addopts="".join(digest(*significant_arguments(info.addopts.split()))),
+        pytest_args=short_digest(*significant_arguments(info.pytest_args)),
+        filters=short_digest(*info.filters),
+        addopts="".join(short_digest(*significant_arguments(info.addopts.split()))),
     )
 
 
