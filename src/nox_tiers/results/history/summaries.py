@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from nox_tiers.digests import digest
 from nox_tiers.project.paths import PathIndex, file_of
 from nox_tiers.results.conditions import significant_arguments
 from nox_tiers.results.history.files import FORMAT
