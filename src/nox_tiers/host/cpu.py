@@ -45,9 +45,10 @@ def find_cores(memory: int, root: Path = Path("/")) -> tuple[Device, ...]:
     for cgroup in _cgroups("cpu", root):
         quota = _quota(cgroup)
         if quota and quota < len(cores):
-            # A quota gives time on any core, so two containers that both take "core 0" do not
-            # compete for it. Their uuids therefore name the cgroup. They do so by its inode, since
-            # each container sees its own cgroup's path as "/".
+            # A quota gives time on any core, so two containers that both lease "core 0" do not
+            # compete for it. Each core's uuid therefore includes the cgroup, to keep their leases
+            # apart. It uses the cgroup's inode, since each container sees its own cgroup's path as
+            # "/".
             cores, scope = cores[:quota], f"-cgroup-{cgroup.stat().st_ino}"
     share = memory // len(cores)
     return tuple(Device(f"cpu-{core}{scope}", f"cpu{core}", "CPU", "cpu", share) for core in cores)

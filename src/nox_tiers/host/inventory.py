@@ -11,7 +11,8 @@ from nox_tiers.host.accelerators.vendor import Unreadable, Vendor
 from nox_tiers.host.accelerators.vendors import VENDORS
 from nox_tiers.host.machine import Device, Machine, MemoryUse
 
-# A mask whose first entry is no index or id, such as "", "-1" or "NoDevFiles", names no device.
+# A mask is a variable such as CUDA_VISIBLE_DEVICES. It names no device if its first entry is
+# neither an index nor an id, as with "", "-1" or "NoDevFiles".
 _NAMES_A_DEVICE = re.compile(r"\s*(?:\+?[0-9]|GPU-|MIG-)")
 
 
@@ -33,7 +34,10 @@ def find_machine(environ: Mapping[str, str]) -> Machine:
 
 
 def memory_in_use(machine: Machine) -> dict[str, MemoryUse]:
-    """Return the use of each GPU whose driver answers at once, by uuid. This may be polled."""
+    """Return the memory in use on each GPU, by uuid. This is quick enough to be polled.
+
+    It leaves out the vendors that can be asked only by running a program.
+    """
     quick = {name: vendor for name, vendor in VENDORS.items() if not vendor.PROFILE.is_slow_to_ask}
     return _ask_for_memory(quick, machine)
 

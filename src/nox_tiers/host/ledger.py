@@ -40,7 +40,10 @@ class LedgerBusy(MachineFault):
 
 @dataclass(frozen=True)
 class LedgerEntry:
-    """A lease on devices or, if it has a `turn`, a run's place in the queue for them."""
+    """A lease on devices, or a run's place in the queue of runs that wait for devices.
+
+    Only a place in the queue has a `turn`, and the lowest turn is served first.
+    """
 
     run: str
     holder: str  # who has it, from `describe_holder`
@@ -52,7 +55,7 @@ class LedgerEntry:
     format: int = 1
 
     def covers(self, device_uuid: str) -> bool:
-        """Return whether the entry is for this device, as an exclusive one is for every device."""
+        """Return whether the entry is for this device. An exclusive entry is for every device."""
         return self.exclusive or device_uuid in self.memory
 
 
@@ -101,7 +104,10 @@ class Ledger:
 
     @contextmanager
     def locked(self, seconds: float = LOCK_SECONDS) -> Iterator[dict[str, LedgerEntry]]:
-        """Lock the ledger, and give its valid entries by file name. Add entries only meanwhile."""
+        """Lock the ledger for the block, and yield its valid entries by file name.
+
+        Entries may be added only inside such a block.
+        """
         try:
             if not self.folder.is_dir():
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -148,10 +154,11 @@ class Ledger:
         return OwnLease(entry, path, presence.lock(path))
 
     def book_start(self, devices: Iterable[str], gap: float) -> float:
-        """Book the next start of an engine on these devices, and return the seconds until then.
+        """Book a time to start tests on these devices, and return the seconds until then.
 
-        Starts are `gap` seconds apart, across all runs. The time of the next free start is kept as
-        the modification time of one file for each device.
+        This implements `Hardware(start_gap=)`: starts on one device are `gap` seconds apart, across
+        all runs. The time of the next free start is kept as the modification time of one file for
+        each device.
         """
         files = [self.folder / f"{slug(device)}.next-start" for device in devices]
         now = time.time()

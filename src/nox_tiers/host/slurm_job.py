@@ -40,8 +40,9 @@ def tidy_variables(environ: MutableMapping[str, str]) -> None:
             if vendor.may_be_present():
                 environ.update(vendor.mask_for([]))
         return
-    # Slurm writes one list into the masks of all vendors. AMD's runtime obeys CUDA's mask too, and
-    # would apply the list twice over.
+    # Slurm writes the same list of GPUs into the masks of all vendors, so keep only CUDA's copy.
+    # AMD's runtime obeys both its own mask and CUDA's: with "2,3" in each, it would look for cards
+    # 2 and 3 among the two that the first mask leaves, and find none.
     copies = [amd.ROCR_MASK, "GPU_DEVICE_ORDINAL"]
     if not intel.may_be_present():
         copies += intel.PROFILE.masks

@@ -19,7 +19,10 @@ _ALL = "all"
 
 
 def srun_on(host: str, gpus: int | None = None) -> list[str]:
-    """Return the prefix of a command that runs on this node, with this many GPUs or else all."""
+    """Return the words that, put before a command, run it on the node `host`.
+
+    The command sees the first `gpus` of the job's GPUs there, or all of them if `gpus` is None.
+    """
     # Without --overlap, a step would wait until the job's other steps had ended.
     step = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host}"]
     srun = ["srun", *step, "--cpu-bind=none", "--export=ALL", "--quiet"]
@@ -36,7 +39,7 @@ def mask_of_first(gpus: int, machine: Machine) -> dict[str, str]:
     if len(machine.gpus) < gpus:
         raise MachineFault(
             f"the test needs {gpus} GPUs on each node, but the job has {len(machine.gpus)} on "
-            f"{os.uname().nodename}; ask for as many on each, as --gres does"
+            f"{os.uname().nodename}; ask Slurm for that many on every node, with --gres"
         )
     return mask_for(machine, machine.gpus[:gpus])
 

@@ -88,10 +88,11 @@ class Checkout:
         return tuple(sorted(set(map(self._entry_of, changed))))
 
     def surroundings(self, *, at_start: bool = False) -> Surroundings:
-        """Return the digests that a later --resume compares.
+        """Return the digests of the shell's variables and of all files, which --resume compares.
 
-        Those from the end of a run count. Those from its start serve only if it is killed, so they
-        must not delay it for long.
+        A run records them as it starts and as it ends. Those from the start are used only if the
+        run is killed before its end, so with `at_start` the walk over the files gives up much
+        sooner.
         """
         stamps = self._stamp_every_file(_MOST_SECONDS_AT_START if at_start else _MOST_SECONDS)
         return Surroundings(self._variables, "" if stamps is None else digest_of(stamps))
@@ -167,7 +168,11 @@ class Checkout:
                 yield entry
 
     def _entry_of(self, name: str) -> str:
-        """Return the key in `data` for this file: its name, or a crowded folder above it."""
+        """Return the key in `data` for this file.
+
+        That is its own name, or else the nearest folder above it that has too many loose files to
+        list one by one.
+        """
         for folder in _folders_of(name):
             if self._counts[folder] > _MOST_IN_A_FOLDER:
                 return folder

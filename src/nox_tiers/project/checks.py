@@ -108,7 +108,7 @@ def check_clusters(project: Project, mistakes: Mistakes) -> None:
         if group.slurm and not group.cluster:
             cause = "it has no cluster; add cluster="
         elif group.slurm and cluster and cluster.slurm is None:
-            cause = f'the cluster "{cluster.name}" does not use Slurm; give that slurm=[] too'
+            cause = f'the cluster "{cluster.name}" does not use Slurm; add slurm=[] to that Cluster'
         else:
             continue
         mistakes.at(

@@ -113,7 +113,11 @@ class Command(Declaration):
 
 @dataclass(frozen=True)
 class Target(Declaration):
-    """A suite on one hardware group, or on the least scarce of several, with its own settings."""
+    """An entry of `Suite(hardware=)` that gives the suite its own settings on that hardware.
+
+    If it names several hardware groups, the suite runs on only one: that with most `capacity`,
+    preferring those that CI can run on.
+    """
 
     hardware: str | Sequence[str]
     _: KW_ONLY

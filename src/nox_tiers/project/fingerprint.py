@@ -36,7 +36,10 @@ def code_files(folder: Path) -> list[str]:
 
 
 def every_file(folder: Path) -> dict[str, str]:
-    """Return the digest of each file that git does not ignore, whether it is code or data."""
+    """Return the digest of each file that git does not ignore, whether it is code or data.
+
+    Untracked files in hidden or generated folders are left out.
+    """
     return _file_digests(folder, _ANY_ENDING)
 
 
@@ -132,7 +135,7 @@ def is_in_code_digest(top: Path, untracked: str, endings: tuple[str, ...] = _COD
 
     git lists a nested repository as one name that ends in a slash, and that counts too.
     """
-    # With a file name added, the last folder of such a name is among the parents too.
+    # `parents` would omit the last folder of a name that ends in a slash, so add a dummy file name.
     folders = (top / folder for folder in Path(untracked + "file").parents if folder.name)
     return untracked.endswith((*endings, "/")) and not any(map(_is_generated, folders))
 

@@ -152,10 +152,12 @@ def _parsed(file: str) -> ast.Module:
 
 
 def _variable_lost_by(declaration: Declaration, variables: Mapping[str, object]) -> str | None:
-    """Return the suite's variable, if a loop or a copied line has given it to another suite.
+    """Return the name of the variable through which this suite was lost by mistake, or None.
 
-    Those tests would never run. But a suite may be replaced on purpose, as under an `if`. And a
-    module that reads the variable in the meantime has had its chance to keep the suite.
+    A suite is lost if a loop or a copied line assigns another suite to the same variable, and its
+    tests would then never run. It is no mistake if the suite is replaced on purpose, as under an
+    `if`. Nor is it one if the module reads the variable between the two assignments, since it could
+    have kept the suite then.
     """
     line = linecache.getline(*declaration._origin)
     assignment = re.match(r"\s*(\w+) *= *(\w+\.)?Suite\(", line)

@@ -96,7 +96,7 @@ class Reader:
             remedy = suggest(keyword, [field.name for field in declared])
             self._mistakes.add(declaration, None, f'there is no field "{keyword}"; {remedy}')
         if declaration._has_surplus_arguments:
-            remedy = "name each field after the first, as in marks=..."
+            remedy = "pass the extra ones by keyword, as in marks=..."
             self._mistakes.add(declaration, None, f"too many arguments by position; {remedy}")
         fields: Fields = {}
         usable = True

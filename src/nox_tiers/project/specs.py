@@ -81,7 +81,9 @@ class HardwareSpec:
     cost: float | None = None  # This is the price of one machine for an hour.
     cluster: str | None = None
     slurm: tuple[str, ...] = ()
-    is_as_found: bool = False  # If true, tests get the machine's GPUs, or else its cores.
+    # This is true for accelerator="auto": tests get the GPUs of whichever machine they run on, or
+    # its cores if it has none.
+    is_as_found: bool = False
 
     @property
     def may_have_gpus(self) -> bool:
@@ -305,9 +307,10 @@ class Project:
         return f'{kind}("{name}")'
 
     def group_of(self, target: TargetSpec) -> HardwareSpec:
-        """Return the least scarce of a target's groups, preferring those that CI can run on.
+        """Return the one of a target's hardware groups that it runs on.
 
-        A group with no `capacity` counts as unlimited.
+        Groups that CI can run on come first, and among them the one with most `capacity`. A group
+        with no `capacity` counts as unlimited.
         """
         groups = [self.hardware.get(name, AS_FOUND) for name in target.hardware]
         return max(groups, key=lambda group: (group.is_in_ci, group.capacity or float("inf")))

@@ -216,7 +216,10 @@ def ssh_host(value: object) -> str:
 def remote_folder(value: object) -> str:
     folder = trimmed(_path_as_text(value))
     if not folder.startswith(("/", "~", "$")):
-        raise ValueError(f'{value!r} is relative; start it with "/", "~/" or a variable there')
+        raise ValueError(
+            f'{value!r} is relative; start it with "/", "~/" or a variable that is set on the '
+            "cluster, such as $SCRATCH"
+        )
     return folder
 
 
@@ -251,7 +254,10 @@ def variables(value: object) -> dict[str, str]:
         if not isinstance(key, str) or not re.fullmatch(r"[^=\0\s]+", key):
             raise ValueError(f'{key!r} cannot name a variable; write it as {{"NAME": "value"}}')
         if key in MASKS:
-            raise ValueError(f"{key} is set for each test; say how many it needs with devices=")
+            raise ValueError(
+                f"{key} chooses devices, which nox-tiers does for each test; remove it, and say "
+                "how many devices the tests need with devices="
+            )
     return {key: _word(item) for key, item in value.items()}
 
 

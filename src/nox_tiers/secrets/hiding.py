@@ -17,9 +17,13 @@ from nox_tiers.secrets.names import SHORTEST, URL_LOGIN, is_phrase
 HIDDEN = "[hidden]"
 
 # pytest cuts long values short, so pieces of a secret are hidden too. These are their lengths.
-_TELLING_PIECE = 10  # A piece this long tells too much, and is hidden wherever it appears.
+# A piece this long gives too much away, so it is hidden wherever it appears. The code below calls
+# it a telling piece.
+_TELLING_PIECE = 10
 _SHORTEST_PIECE = 4  # A start or an end this long is hidden if it touches pytest's "...".
-_PROBE = 5  # Pieces this long are looked up first, to see whether a telling piece may be near.
+# For speed, a text is first sampled in pieces of this length. It is searched for telling pieces
+# only around a sample that is part of some secret.
+_PROBE = 5
 
 _HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 # This matches the end of a text that may go on to become a URL with a login, or a hub token.
@@ -74,7 +78,7 @@ class Secrets:
         self.learn(secret_names.in_arguments(words))
 
     def learn_cut_short(self, text: str) -> None:
-        """If the text ends in the middle of a known secret, treat that start of it as a secret."""
+        """If the text ends with the first part of a known secret, make that part a secret too."""
         for start in range(len(text) - _SHORTEST_PIECE):
             rest = text[start:]
             for value, name in self._in_ids.items():
@@ -120,7 +124,10 @@ class Secrets:
         return "HF_TOKEN" if _HUB_TOKEN.search(text) else None
 
     def without_open_end(self, text: str) -> str:
-        """Return unfinished output without its last words, if they may be the start of a secret."""
+        """Return the part of a growing output that is safe to hide and pass on now.
+
+        Its last words are cut off if they may be the start of a secret whose rest is still to come.
+        """
         if text.endswith("\n"):  # Each line of a secret is hidden by itself, so this is safe.
             return text
         start = min(self._phrases.open_end(text), self._others.open_end(text))

@@ -149,7 +149,8 @@ def _is_secret_setting(name: str, value: str) -> bool:
     if not is_secret(name, value) or os.path.exists(value):  # noqa: PTH110
         return False
     # Options such as --token-budget and --password-stdin mention a secret but do not take one. So
-    # unless the name ends with the telling word, a plain value is not a secret.
+    # unless the last word of the name is the one that suggests a secret, as in --hf-token, a value
+    # that is plain words or a number is not a secret.
     last_word = " " + _words_of(name).rpartition(" ")[2]
     if _SAYS_SECRET.search(last_word) or _MAY_SAY_SECRET.search(last_word):
         return True

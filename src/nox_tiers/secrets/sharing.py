@@ -23,8 +23,8 @@ from nox_tiers.secrets.names import in_variable
 
 _SET_FOR_EACH_TEST = ("PYTEST_CURRENT_TEST", b"PYTEST_CURRENT_TEST")
 
-# In a worker or a controller, this contains the process's secrets, for the plugin to use. In any
-# other process, such as a plain pytest, it is empty.
+# In a worker or a controller, this list has one item: the process's Secrets, for the plugin to use.
+# In any other process, such as a plain pytest, it is empty.
 in_this_child: list[Secrets] = []
 
 

@@ -94,7 +94,7 @@ def test_a_sound_host_passes_on_its_free_devices_and_leaves_the_others_alone(pro
         "inherited CUDA_VISIBLE_DEVICES=0,1,2,3,4,5",
         f"1 NVIDIA H100 80GB HBM3 80GiB {uuid_of(1)}",
         f"passed 1 {DRIVER} CUDA 12.8",
-        f"passed 1 {SEEN} 512MiB and a context show as 512MiB",
+        f"passed 1 {SEEN} 512MiB and a context were taken, and the use rose by 512MiB",
         f"not tried 2 {MASK} leased by l3 in /builds/[hidden]",
         f"not tried 3 {MASK} awaited by nightly",
         f"not tried 4 {MASK} busy: 512MiB is in use by pid 4711 (512MiB)",
@@ -148,7 +148,7 @@ def test_each_fault_of_a_driver_fails_its_own_check(project, check_here, monkeyp
     assert failures == {
         (RELEASED, "0"): "512MiB is still in use 1s after SIGKILL; if it is only late, raise "
         "NOX_TIERS_RELEASE_TIMEOUT",
-        (SEEN, "1"): "512MiB and a context show as 0B",
+        (SEEN, "1"): "512MiB and a context were taken, and the use rose by 0B",
         (DRIVER, "2"): "cuInit gave SYSTEM_NOT_READY (802)",
         (SEEN, "3"): "cuMemAlloc_v2 gave OUT_OF_MEMORY (2)",
         (DRIVER, "4"): "the worker was killed by SIGABRT (Aborted): Fatal Python error: Aborted",

@@ -51,7 +51,9 @@ def find_gpus(environ: Mapping[str, str]) -> tuple[list[Device], list[str]]:
     by_label = {gpu.label: gpu for gpu in gpus}
     if all(label in by_label for label in labels):
         visible = [by_label[label] for label in labels]
-    else:  # The user declared only the devices that the mask shows, so it gives their labels.
+    else:
+        # The mask has other labels, such as "4,5" for two declared GPUs. So the user declared only
+        # the devices that the mask shows, and they take their labels from it.
         visible = list(map(_labelled, gpus, labels))
     return visible, shortfall_notes(variable, environ[variable], len(visible), "declared")
 

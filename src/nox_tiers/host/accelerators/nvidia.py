@@ -36,7 +36,8 @@ _CUDA_ORDER = "CUDA_DEVICE_ORDER"
 _NO_OTHER_FORM = r"(?!.*\b(?:pcie|nvl|cnx|\d+c)\b)"  # "80C" is a virtual GPU on a PCIe card
 
 PROFILE = Profile(
-    # There are no variants, because a last letter makes another product, as in L40 and L40S.
+    # Unlike AMD's, this has no `variants`: a last letter makes another product, so an L40S must not
+    # count as an L40.
     Naming(
         ("nvidia", "cuda"),
         r"geforce|tesla|quadro|titan|[rg]tx\w*|(?:g[bh]|[abhlptv])\d+[a-z]?|[2-5]0[5-9]0",
@@ -318,7 +319,8 @@ def _visible(
     mask = environ.get(CUDA_MASK)
     entries = entries_of(mask or "")
     by_uuid = (mask or "").lstrip().startswith(("GPU-", "MIG-"))
-    # Under MPS an index counts only the daemon's cards, so inherited UUIDs must stay UUIDs.
+    # Under MPS (NVIDIA's Multi-Process Service), an index counts only the cards that the MPS daemon
+    # has. So if the inherited mask lists UUIDs, workers must get UUIDs too.
     if has_sure_indices and not (by_uuid and len(gpus) > 1 and _mps_socket(environ)):
         gpus = [replace(gpu, label=str(index)) for index, gpu in enumerate(gpus)]
     elif not by_uuid and not all(gpu.mig for gpu in gpus):

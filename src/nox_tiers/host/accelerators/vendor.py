@@ -22,9 +22,10 @@ class Naming(NamedTuple):
 
     own_names: tuple[str, ...]  # words that mean any device of this vendor, such as "amd"
     words: str  # a pattern for other words that only this vendor's devices have, such as "radeon"
-    # Patterns for the ending that makes a model of a series: the X of MI300X.
+    # Patterns for an ending that may be left off, so that an MI300X also counts as an MI300.
     variants: tuple[str, ...] = ()
-    # Details that a name omits, by a pattern for that name: an "H100 80GB HBM3" is also an SXM5.
+    # Details that the driver's name for a device omits. Each key is a pattern for such names, and
+    # its value lists the details: an "H100 80GB HBM3" is also an SXM5.
     implied: Mapping[str, tuple[str, ...]] = {}
 
 
@@ -32,8 +33,10 @@ class Profile(NamedTuple):
     """The facts about a vendor that are the same on every host."""
 
     naming: Naming
-    masks: tuple[str, ...] = ()  # those that `mask_for` sets; the runtime obeys the first one set
-    outer_masks: tuple[str, ...] = ()  # those that the runtime applies first, and we never set
+    # The variables that `mask_for` sets. The runtime obeys only the first of them that is set.
+    masks: tuple[str, ...] = ()
+    # Masks that the runtime applies before those in `masks`. Workers inherit them unchanged.
+    outer_masks: tuple[str, ...] = ()
     settings: tuple[str, ...] = ()  # other variables that choose devices, for `devices --check`
     driver_files: tuple[str, ...] = ()  # files that a process opens when it starts the driver
     is_slow_to_ask: bool = False  # whether `memory_in_use` has to start a process

@@ -29,7 +29,8 @@ MASK_VARIABLES = tuple(dict.fromkeys(name for profile in _PROFILES for name in p
 MASKS = (*MASK_VARIABLES, *(name for profile in _PROFILES for name in profile.outer_masks))
 # A process that has one of these files open has started a driver, and cannot safely fork.
 DRIVER_FILES = frozenset(file for profile in _PROFILES for file in profile.driver_files)
-# Some vendors have no such file. So we cannot tell whether a process has read their masks.
+# These are the masks of the vendors that have no `driver_files`. We cannot tell whether a process
+# has started their drivers, so we must assume that it has read these masks.
 MASKS_READ_UNSEEN = frozenset(
     name for profile in _PROFILES if not profile.driver_files for name in profile.masks
 )

@@ -41,7 +41,10 @@ def die_with_parent() -> None:
 
 
 def new_group() -> int:
-    """Create a process group and return its id. An idle child leads it until `hand_over_group`."""
+    """Create a process group and return its id.
+
+    A group needs a leader, so this forks an idle process to be one. `hand_over_group` ends it.
+    """
     if not (leader := os.fork()):
         die_with_parent()
         signal.pause()

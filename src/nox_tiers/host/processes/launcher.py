@@ -35,7 +35,8 @@ from nox_tiers.host.processes.stacks import tidy
 from nox_tiers.secrets import sharing
 
 _UNKILLABLE_SECONDS = 15.0  # how long to wait for a process that was told to end
-_FORK_SECONDS = 1.0  # how long to wait for its keeper, if the template has not forked one yet
+# After that order, how long to wait for a keeper that the template has not forked yet.
+_FORK_SECONDS = 1.0
 _TAIL_BYTES = 60_000
 
 

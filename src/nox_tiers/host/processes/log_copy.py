@@ -12,7 +12,7 @@ _BLOCK = 1 << 20
 
 
 class LogCopy:
-    """Follows the nameless file that a child writes to, and appends what is new to its log."""
+    """Follows the temporary file that a child writes to, and appends what is new to its log."""
 
     def __init__(self, output: int, log: str, shared: SharedSecrets) -> None:
         self._output, self._log, self._shared = output, Path(log), shared

@@ -28,10 +28,11 @@ _MOST_TO_HASH = 256 << 20
 
 @contextmanager
 def watching(top: Path, kind: int, besides: Collection[Path] = ()) -> Iterator[set[Path]]:
-    """Give a set that, once the block has ended, contains the files opened under `top`.
+    """Yield a set that, once the block has ended, contains the files opened under `top`.
 
-    `kind` is OPENED or READ, and the folders in `besides` are left out. Where inotify is missing or
-    has lost events, the set contains every file. A compiled module counts as its source.
+    `kind` is OPENED to count every open, or READ to count only files opened for reading alone. The
+    folders in `besides` are left out. Where inotify is missing or has lost events, the set contains
+    every file. A .pyc file in __pycache__ counts as its source file.
     """
     opened: set[Path] = set()
     watch = _Watch(kind)

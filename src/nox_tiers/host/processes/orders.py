@@ -45,7 +45,10 @@ class KeeperStarted(NamedTuple):
 
 
 class ShareLease(NamedTuple):
-    """Brings a keeper the file of one more lease. The keeper simply never closes that file."""
+    """Passes a keeper the locked file of one more lease.
+
+    The keeper does nothing with it. Having the file open keeps the lease valid until it exits.
+    """
 
 
 class RenameLog(NamedTuple):
@@ -75,9 +78,8 @@ class Exited(NamedTuple):
     stuck: bool = False  # whether some process has survived even SIGKILL
     where: str = ""  # in a gang, the member that ended in this way, such as "rank 1"
     lost_host: str = ""  # the other host that it was on, if that has stopped answering
-    left_others_waiting: bool = (
-        False  # whether that member failed or skipped, and so had to be ended
-    )
+    # Whether the gang was ended because that member failed or skipped, and the others hung on it.
+    left_others_waiting: bool = False
 
 
 def describe_exit(exited: Exited) -> str:

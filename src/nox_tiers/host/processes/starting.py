@@ -20,7 +20,8 @@ class Recipe(NamedTuple):
     python: str
     env: frozenset[tuple[str, str]]
     cwd: Path
-    warm_up: tuple[str, ...] = ()  # a function to call first, and then the modules to pass to it
+    # The name of the function that preloads modules in the template, and then those modules.
+    warm_up: tuple[str, ...] = ()
 
 
 class StartedTemplate(NamedTuple):

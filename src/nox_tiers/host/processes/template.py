@@ -44,7 +44,8 @@ def main(arguments: Sequence[str]) -> object:
         os.execve(
             sys.executable, [sys.executable, "-m", __spec__.name, *arguments[:2], *others], env
         )
-    gc.freeze()  # otherwise each child would copy every page when it collects garbage
+    # Collecting garbage writes to every object, which would make each fork copy all this memory.
+    gc.freeze()
     gc.enable()
     family.adopt_orphans()
     spawn, files = _serve(link)
@@ -99,8 +100,9 @@ def _start_child(spawn: Spawn, files: list[int]) -> object:
     lease = [others.pop(0)] if spawn.lease else []
     os.setsid()
     family.adopt_orphans()
-    # A test that signals its own process group must not reach its keeper. And the child leads
-    # neither that group nor a session, so a test may call setpgrp() or setsid().
+    # The child gets a process group apart from the keeper's, so that a test which signals its own
+    # group does not hit the keeper. The child leads neither that group nor a session, because a
+    # test may call setsid() or setpgrp(), which fail in such a leader.
     group = family.new_group()
     alarm = family.child_alarm()
     if child := os.fork():

@@ -164,7 +164,7 @@ class _Trials:
             await worker.kill()
 
     async def killed_worker(self) -> Trial:
-        """Check that a lease outlasts nox's own lock on it, and ends with its worker."""
+        """Check that a lease survives the death of nox, and ends when its worker is killed."""
         with self._ledger.locked() as entries:
             if reason := _why_taken(entries.values()):
                 raise NotTried(reason)
@@ -184,7 +184,7 @@ class _Trials:
                 waited = show_duration(_ANSWER_SECONDS)
                 raise Failed(f"{lease.path} is still locked {waited} after SIGKILL")
             await asyncio.sleep(_POLL_SECONDS)
-        yield f"it lasted until SIGKILL, in {lease.path.parent}"
+        yield f"the lease in {lease.path.parent} lasted until its worker was killed"
 
     async def on_gpus(self) -> list[Check]:
         """Try each free GPU alone, all of a vendor's together, and a mask that shows none."""
@@ -248,7 +248,9 @@ class _Trials:
             await worker.next_report(_ANSWER_SECONDS)
             enough = size * 0.75  # Other users, such as a desktop, may free a little meanwhile.
             gain, _ = await self._wait_for_gain(gpu, before, lambda gain: gain > enough)
-            detail = f"{show_size(size)} and a context show as {show_size(gain)}"
+            detail = (
+                f"{show_size(size)} and a context were taken, and the use rose by {show_size(gain)}"
+            )
             if gain <= enough:
                 raise Failed(detail)
             yield detail

@@ -68,7 +68,8 @@ def kind_for(
         start_gap=job.hardware.start_gap if claim.shared else 0.0,
         quotas=tuple(quotas),
         exclusive=job.suite.exclusive == "host" or claim.alone,
-        # With one worker no order is faster, and a file may need the state that earlier ones left.
+        # With parallel=1, reordering saves no time, and a file may need state that earlier files
+        # left.
         keeps_order=job.suite.parallel == 1,
         reusable=serial or not job.suite.isolate,
         start_seconds=estimates.start(job.suite.name, collecting_seconds) if estimates else 0.0,
@@ -133,7 +134,11 @@ def make_batches(
     *,
     serial: bool = False,
 ) -> list[Batch]:
-    """Return one batch for each group that `gather` makes and each kind of worker that it needs."""
+    """Return the batches for these tests: usually one for each file.
+
+    Tests are grouped by `gather`. A group whose tests need different kinds of worker gives one
+    batch for each kind.
+    """
     splittable = suite.split and not suite.isolate and not serial
     batches = []
     for group in gather(tests, apart=suite.isolate == "test" and not serial).values():
@@ -145,10 +150,11 @@ def make_batches(
 
 
 def _raise_cores_of_short_batches(batches: Sequence[Batch]) -> list[Batch]:
-    """Move the cores of each short, idle batch towards the average of all batches.
+    """Raise the estimate of cores for each short batch that uses fewer than the average.
 
     A worker finishes such a batch, and goes on to busier ones, before another worker could even
-    start. If only its own cores counted, the policy would start too many workers.
+    start. If only the short batch's own cores counted, the policy would start too many workers. So
+    the estimate covers the length of a worker's start: first this batch, then average work.
     """
     known = [(batch.elapsed[-1], batch.cores) for batch in batches if batch.cores is not None]
     average = sum(time * cores for time, cores in known) / (sum(time for time, _ in known) or 1)

@@ -9,8 +9,9 @@ from nox_tiers.plan.scheduling.search import widest_first
 from nox_tiers.plan.scheduling.simulation import simulate
 from nox_tiers.plan.scheduling.state import Batch, Chunk, State, WorkerKind
 
-# One process keeps its devices until its last test ends, whoever else waits for them. Several files
-# are therefore joined only if they take at most this many times the start that is saved.
+# One process keeps its devices until its last test ends, even if other parts wait for them. So it
+# gets several files only if, together, they take at most this many times as long as starting a new
+# worker would.
 _MOST_STARTS = 10
 
 
@@ -26,7 +27,10 @@ def has_room_for_two(kind: WorkerKind, machine: Machine) -> bool:
 
 
 def one_worker_will_do(batches: Sequence[Batch], machine: Machine) -> bool:
-    """Return whether new workers, which must first import, would end these batches no sooner."""
+    """Return whether one process that has imported these batches should run them all.
+
+    It should if new workers, which must first import, would finish them no sooner.
+    """
     kinds = {batch.kind for batch in batches}
     if len(kinds) != 1:
         return False

@@ -1,10 +1,12 @@
 """The scheduling policy: decides which workers to start, reuse, split or retire.
 
-Live runs and simulations both use it.
+Live runs and simulations both use it. state.py explains batches, chunks, slots and kinds of worker,
+and space.py explains packed workers.
 
-Chunks go in the order of their ranks. The first that has no room reserves the devices that will be
-free soonest, and later chunks may use those only if they are due to end before then. A further
-worker starts only if there is a core for it, and it would be ready in time to help.
+Waiting chunks are tried in order, the lowest `rank` first. The first that has no room reserves the
+devices that will be free soonest. Later chunks may use those devices only if they are due to end by
+the time that all of them are free. A further worker starts only if there is a core for it, and it
+would be ready in time to help.
 """
 
 from __future__ import annotations
@@ -35,12 +37,13 @@ from nox_tiers.plan.scheduling.state import (
 )
 
 _BACKFILL_DEPTH = 24  # A chunk that fills a gap is looked for this far down a queue.
-# An idle worker makes way for another kind only if that kind's chunk is longer than its own next
-# chunk by this many workers' starts.
+# An idle worker is replaced by one of another kind only if that kind's chunk is longer than its own
+# next chunk, by at least this many times the seconds that the new worker takes to start.
 _STARTS_WORTH_A_SWAP = 4
 _SPARE_CORE = 0.25  # This lets nearly idle tests run even when every core is busy.
-# A split must save as much time as it repeats. For a file with no timings this share of that is
-# enough, since one that has already proved long tends to be longer still.
+# After a split, a second worker repeats the fixtures, and may first have to start. The split must
+# save at least as much time as that costs. For a file with no timings, this share of the cost is
+# enough, since a file that has already proved long tends to be longer still.
 _GUESSED_MARGIN = 0.25
 _LEAST_SAVING = 0.25  # A split that saves fewer seconds than this is lost in the noise.
 
@@ -66,7 +69,10 @@ def decide(state: State) -> list[Action]:
 
 
 def settle(state: State) -> Iterator[Action]:
-    """Decide until nothing is left to do now. The caller applies each action as it comes."""
+    """Yield the actions of `decide`, and call it again for as long as they may lead to more.
+
+    The caller must apply each action to the state before it takes the next.
+    """
     again = True
     while again:
         actions = decide(state)
@@ -103,7 +109,8 @@ class _Room:
         # The first chunk that found no room has reserved these devices, from this time on.
         self.reserved: Sequence[int] | None = None
         self.reserved_from = inf
-        # If that chunk waits for room on cards that its own part packs, this is the part.
+        # If that chunk is for a packed worker, and its part already has the cards but they are
+        # full, this is the part.
         self.reserved_within: object = None
         # Busy workers leave this many cores and this much RAM.
         self.cores, self.ram = state.cores + _SPARE_CORE, state.ram
@@ -136,9 +143,11 @@ class _Room:
         self.closed |= kind.exclusive
 
     def keep_warm(self) -> dict[WorkerKind, int]:
-        """Let idle workers go on in their own queues, where a new worker would do much the same.
+        """Give idle workers the next chunks of their own queues, even if it is not their turn.
 
-        Return how many chunks of each queue were taken.
+        This is done where the chunk that is first in line needs the same devices, and is not much
+        longer. Starting a new worker for that one would cost time and gain little. Return how many
+        chunks of each queue were taken.
         """
         queues, taken = self.state.queues, dict[WorkerKind, int]()
         if not self.idle or len(queues) < 2 or self.state.others.present:
@@ -158,7 +167,11 @@ class _Room:
         return taken
 
     def place(self, queue: Sequence[Waiting], position: int) -> int:
-        """Find room for the chunk at this position, and return the next position worth a try."""
+        """Try to find room for the chunk at this position of its queue.
+
+        Return the next position to try, or the length of the queue if no later chunk is worth a
+        try.
+        """
         waiting = queue[position]
         kind = waiting.chunk.batch.kind
         if kind.quotas and any(self.working[name] >= most for name, most in kind.quotas):
@@ -179,7 +192,8 @@ class _Room:
             return len(queue)
         if self._reuse(waiting, roomy):
             return position + 1
-        # A worker that could not import yet is not started, since another may be idle by then.
+        # Only so many workers may import at once. While no turn to import is near, start no worker:
+        # by the time that one comes, a live worker may be idle and can take the chunk.
         is_turn_far = next_start_at(self.turns) > self.state.now and kind.start_seconds
         if is_turn_far and not any(slot.kind is kind for slot in self.idle):
             return len(queue)
@@ -192,7 +206,10 @@ class _Room:
         return not self.busy or self.state.ram_for(batch) <= self.ram
 
     def _has_core_for(self, waiting: Waiting) -> bool:
-        """Return whether a new worker would have a core. Tests that could use more must make do."""
+        """Return whether there is enough CPU to spare for a new worker for this chunk.
+
+        One core is always enough, even for tests that could use more.
+        """
         batch = waiting.chunk.batch
         # Imports keep a core busy, however little the tests after them do.
         importing = batch.kind.import_seconds
@@ -200,7 +217,10 @@ class _Room:
         return not self.busy or needed <= self.cores * (importing + waiting.seconds)
 
     def _start_pays(self, queue: Sequence[Waiting], position: int) -> bool:
-        """Return whether a new worker would be ready before others of its kind are all done."""
+        """Return whether a new worker would help.
+
+        It would not if the busy workers of its kind could finish the whole queue just as soon.
+        """
         now, kind = self.state.now, queue[position].chunk.batch.kind
         left = [until - now for until, holder, _ in self.busy if holder is kind]
         ready = max(0.0, min(self.turns, default=now) - now) + kind.start_seconds
@@ -217,9 +237,10 @@ class _Room:
         return [device for device in devices if device not in self.reserved]
 
     def _for_masks(self, kind: WorkerKind, until: float) -> list[int]:
-        """Return the devices that a packed worker may see until then.
+        """Return the devices that a packed worker may have in its mask until the time `until`.
 
-        Its own part's reservation does not count, since to see a card takes no room on it.
+        Devices that another chunk of its own part has reserved are included, since having a card in
+        the mask takes none of its memory.
         """
         assert kind.unpacked
         devices = self.soon.for_masks(kind)
@@ -292,9 +313,10 @@ class _Room:
     def _mask_around(
         self, unpacked: WorkerKind, devices: tuple[int, ...], visible: list[int]
     ) -> tuple[int, ...]:
-        """Return a packed worker's mask: its own devices, and then the next ones in a circle.
+        """Return a packed worker's mask: the devices that its memory counts on, then the others.
 
-        Devices that its part has already leased are preferred.
+        The others follow by number, wrapping around after the last, as in 2,3,0,1. If there are
+        more than it needs, those that its part has already leased are preferred.
         """
 
         def distance(device: int) -> int:
@@ -346,7 +368,7 @@ class _Room:
         self.actions.append(Wait(waiting, tuple(self.reserved)))
 
     def places_for(self, slot: Slot) -> int:
-        """Return how many more workers like this one there is room for."""
+        """Return how many more workers like this one the devices, quotas, cores and RAM allow."""
         kind = slot.kind
         if self.closed:
             return 0
@@ -366,7 +388,7 @@ class _Room:
 
 
 def _split(state: State, room: _Room) -> Split | None:
-    """Share out the chunk that will end last, if the time saved beats the repeated set-up."""
+    """Return a split of the chunk that will end last, if that saves more time than it costs."""
     busy = [slot for slot in state.slots.values() if slot.chunk and not slot.leaving]
     busy.sort(key=lambda slot: -slot.free_at)
     # Without timings, any chunk may be the one that ends last, so all are tried.

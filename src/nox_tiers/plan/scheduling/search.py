@@ -20,11 +20,13 @@ _MOST_CHUNKS = 400  # With more chunks than this, a plain rule is as good as any
 # of the run, and at most two seconds or so.
 _EFFORT_A_SECOND = 250
 _MOST_EFFORT = 50_000
-_WORTHWHILE = 0.002  # Each further split must save this share of the remaining time.
+# An order that has more chunks counts as better only if each extra chunk saves this share of the
+# remaining time.
+_WORTHWHILE = 0.002
 
 
 def share_of(kind: WorkerKind, capacity: Sequence[int]) -> float:
-    """Return how many devices' worth a worker of this kind takes."""
+    """Return how many devices a worker of this kind takes. Half a card's memory counts as 0.5."""
     if not kind.memory or not kind.devices:
         return kind.devices
     return kind.devices * kind.memory / capacity[kind.pool[0]]
@@ -107,7 +109,7 @@ def _changed(order: Sequence[Chunk], dice: random.Random) -> list[Chunk]:
 
 
 def _halves(chunk: Chunk, tail_share: float) -> tuple[Chunk, Chunk] | None:
-    """Cut a chunk in two, if each piece outlasts the start and fixtures that it repeats."""
+    """Cut a chunk in two, if each half's tests take longer than a worker's start and fixtures."""
     batch = chunk.batch
     cut = cut_near(chunk, (chunk.seconds - batch.setup) * tail_share, 0)
     if cut is None or not batch.measured:

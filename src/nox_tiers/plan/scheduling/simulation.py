@@ -1,4 +1,4 @@
-"""Simulates a run: applies the policy's actions, and takes every estimate to come true."""
+"""Simulates a run: applies the policy's actions, and assumes that every estimate is right."""
 
 from __future__ import annotations
 

@@ -10,9 +10,10 @@ from nox_tiers.plan.scheduling.state import WorkerKind
 class Space:
     """The host's devices, with some of this run's workers on them.
 
-    A packed worker has a claim that was learned under devices="auto". It sees more devices than its
-    memory is counted on, and may begin to use any of them. So a device is used either by ordinary
-    workers, or by the packed workers of one part.
+    Under devices="auto", tests whose memory has been measured share cards, and their workers are
+    called packed. Such a worker still sees all the cards that its tests were given before. Its
+    memory is counted only on the first few, but a test may begin to use any of them. So a device is
+    used either by ordinary workers, or by the packed workers of one part, and never by both.
     """
 
     def __init__(self, capacity: Sequence[int], vacant: Sequence[int]) -> None:

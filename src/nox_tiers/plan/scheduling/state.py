@@ -20,10 +20,12 @@ from nox_tiers.plan.routing import RoutedTest
 from nox_tiers.units import GIB
 
 START_TURN_SECONDS = 10.0  # One worker's start delays the next by this long at most.
-# A worker is started this many seconds before its turn, which is a few ticks of a live run.
+# A worker may be started this many seconds before its turn to import. A live run looks at the clock
+# only ten times a second, so it would otherwise start workers late.
 _START_AHEAD = 0.3
 _LEAST_PACE = 1e-6
-# A pace is worked out as if this many more seconds had gone as estimated, so a hiccup does little.
+# A worker's pace is the time that its tests took, divided by their estimate. This many seconds are
+# added to both, so that a small delay early in a chunk does not change the pace much.
 _PACE_PRIOR = 1.0
 
 
@@ -38,20 +40,22 @@ def ram_to_keep_free(machine: Machine) -> int:
 
 @dataclass(frozen=True, eq=False)
 class WorkerKind:
-    """Describes the workers that run the tests of one part that have one claim."""
+    """Describes a set of interchangeable workers: those of one part, for tests with one claim."""
 
-    owner: object  # This stands for the part.
+    owner: object  # This identifies the part that the workers belong to.
     pool: tuple[int, ...]  # It may use these devices, which are indexes into State.capacity.
     devices: int
     memory: int = 0  # It takes this much of each device. 0 means the whole device.
-    # This is set for packed workers, whose `devices` and `memory` were learned. It is the kind that
-    # the tests would otherwise have had. The part leases as many whole devices as that kind takes,
-    # each worker sees them all, and only that part's workers share them.
+    # This is set only for packed workers (see space.py), whose `devices` and `memory` come from
+    # measurements. It is the kind that their tests would have had without those. The part leases as
+    # many whole devices as that kind takes. Each packed worker sees them all, and shares them only
+    # with workers of the same part.
     unpacked: WorkerKind | None = None
     reserve: int = 0  # This much must stay free on a device that it shares.
     # These are sets of linked cards. If there are any, a worker's devices all come from one set.
     cliques: tuple[tuple[int, ...], ...] = ()
-    # Each quota has a name, and the most workers of all kinds with that name that may run at once.
+    # Each quota is a name and a limit. Among all the kinds that have a quota of that name, at most
+    # that many workers run at once.
     quotas: tuple[tuple[Hashable, int], ...] = ()
     exclusive: bool = False  # It needs the whole host to itself.
     keeps_order: bool = False  # Its chunks run whole and in collection order, as under pytest.
@@ -78,7 +82,8 @@ class Batch:
     kind: WorkerKind
     name: str
     tests: Sequence[RoutedTest]
-    # These are the estimated seconds up to the start of each test, and then to the end of the last.
+    # `elapsed[n]` is the estimated time of the first n tests, so it has one entry more than
+    # `tests`.
     elapsed: Sequence[float]
     setup: float = 0.0  # Each worker of the batch spends this long on its shared fixtures.
     cuts: Sequence[int] = ()  # Another worker may take over at any of these positions.
@@ -180,7 +185,10 @@ class Slot:
         self._test_began, self._test_due = now, self.free_at - self._seconds_from(position + 1)
 
     def keep_up(self, position: int, now: float) -> None:
-        """Update `free_at` during a test. One that is late is expected to need as long again."""
+        """Update `free_at` while the test at `position` runs.
+
+        A test that is ten seconds overdue is expected to need ten more.
+        """
         assert self.chunk
         if not self.chunk.batch.measured and self.chunk.start < position < self.chunk.stop:
             so_far = self._later_seconds + now - self._test_began
@@ -252,7 +260,7 @@ class Retire(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Take a worker's chunk back, from the test at this position on."""
+    """Take the tests from position `at` on out of a worker's chunk, and queue them again."""
 
     slot: Slot
     at: int
@@ -301,7 +309,8 @@ class State:
     queues: dict[WorkerKind, list[Waiting]] = field(default_factory=dict)
     slots: dict[int, Slot] = field(default_factory=dict)
     others: Others = field(default_factory=Others)
-    # Only so many workers import at once. This heap says when each of those turns is free.
+    # Only so many workers import at once. This heap has one entry for each of those places: the
+    # time at which it is next free.
     turns: list[float] = field(default_factory=list)
     more_coming: bool = False  # Some parts are still being collected, and may need room too.
     # Under a `start_gap`, this says when the next chunk may begin on each device.
@@ -314,7 +323,9 @@ class State:
     # A file that was never measured is expected to use this much.
     usual_cores: float = 0.0
     usual_ram: int = 0
-    unproven_cores: float = 0.0  # A new worker for such a file counts as at least this, at first.
+    # A new worker for such a file is expected to use at least this many cores, until it is
+    # measured.
+    unproven_cores: float = 0.0
 
     @classmethod
     def of(cls, machine: Machine, now: float = 0.0) -> State:
@@ -345,7 +356,11 @@ class State:
         self.usual_cores, self.usual_ram = cores, ram
 
     def book_turns(self, starting: Iterable[tuple[WorkerKind, float | None]]) -> None:
-        """Book the turns to import afresh. Each worker comes with its time of launch, if any."""
+        """Work out `turns` again, from the workers that are still starting.
+
+        `starting` has the kind of each, and the time of its launch, or None if that is still to
+        come.
+        """
         self.turns = [self.now] * len(self.turns)
         for kind, launched_at in starting:
             begins = self.turns[0] if launched_at is None else launched_at

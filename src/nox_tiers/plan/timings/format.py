@@ -16,12 +16,14 @@ def is_seconds(number: float) -> bool:
 class DeviceUse:
     """What one test used when it had all devices to itself, under devices="auto"."""
 
-    devices: int  # This counts up to the last device that the test touched.
+    # The number of devices up to the last that the test touched: 3 if it used only the third.
+    devices: int
     memory: int  # This is the test's peak on any one device.
     of_devices: int  # The test could see this many devices.
     of_memory: int  # Each of those devices had this much memory.
     code: int  # This is a digest of the test's function.
-    # After a measurement has proved too small, the test keeps whole cards for this many more runs.
+    # If the test ran out of memory on a shared card although it had not grown, `memory` is set to a
+    # whole card, and this counts the runs until it is measured again. Otherwise this is 0.
     is_valid_for: int = 0
     conditions: str = ""  # The measurement is valid only under conditions with this digest.
 
@@ -35,10 +37,13 @@ class FileTimings:
 
     setup: float = 0.0  # Module and class fixtures take this long, in each worker of the file.
     tests: dict[str, float] = field(default_factory=dict)  # This has each test's seconds.
-    devices: int | None = None  # No test took more devices than this.
-    memory: int = 0  # No test claimed more than this on each device. 0 means the whole device.
+    # The most devices that a test took, in the latest run that timed any of the file's tests.
+    devices: int | None = None
+    # The most that a test claimed of each device in that run. 0 means the whole device.
+    memory: int = 0
     tiers: dict[str, list[str]] = field(default_factory=dict)  # Each tier ran these tests.
-    all_devices: list[str] = field(default_factory=list)  # With fewer devices these skip or differ.
+    # These tests need all devices: with fewer, they skip or have other parameters.
+    all_devices: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # These tests have only ever skipped.
     cores: float | None = None  # The file's worker keeps this many cores busy on an idle host.
     ram: int | None = None  # This is the peak RAM of the file's worker.
@@ -52,9 +57,10 @@ class HardwareTimings:
     # For each suite, this is how long a new worker takes to import and set up session fixtures.
     starts: dict[str, float] = field(default_factory=dict)
     files: dict[str, FileTimings] = field(default_factory=dict)
-    # For each suite, this is the share of `starts` that comes before any fixture.
+    # For each suite, this is how many of the seconds in `starts` come before any fixture.
     imports: dict[str, float] = field(default_factory=dict)
-    # These suites get no early workers, since a run that had some had to collect again.
+    # These suites start no workers while they are still collecting (see run/early_start.py),
+    # because doing so once forced a run to collect a second time.
     collected_alone: list[str] = field(default_factory=list)
 
 

@@ -107,7 +107,8 @@ def timings_in(result: Result) -> Timings:
     A failure, a skip or a run with swapped models says nothing of how long a test takes.
     """
     timings = Timings()
-    # Each of these sums up one worker's fixtures: by hardware group, file or suite, and worker.
+    # These add up the seconds that each worker spent on fixtures. A key is the hardware group, then
+    # the file (or, for session fixtures, the suite), and then the worker.
     file_fixtures: dict[tuple[str, str, str | None], float] = defaultdict(float)
     session_fixtures: dict[tuple[str, str, str | None], float] = defaultdict(float)
     swapped_runs = {run.info.id for run in result.runs if run.info.swaps}
@@ -188,7 +189,7 @@ def use_by_file(result: Result) -> dict[tuple[str, str | None, str], tuple[float
 
 
 def absorb(old: Timings, new: Timings, *, weight: float = 1.0) -> None:
-    """Move the times in `old` the share `weight` of the way to those in `new`."""
+    """Blend the times of `new` into `old`. A `weight` of 1 replaces them, and 0.5 averages them."""
     for hardware, fresh in new.hardware.items():
         known = old.hardware.setdefault(hardware, HardwareTimings())
         _blend(known.starts, fresh.starts, weight)

@@ -44,7 +44,8 @@ def _keep_in_file(before: FileTimings, now: FileTimings) -> None:
 def _steady_use(before: DeviceUse, now: DeviceUse) -> DeviceUse:
     """Return the old measurement if only its memory differs, and only by noise.
 
-    Growth counts from 5% on, so that it cannot use up the 20% margin of a learned demand.
+    Growth of more than 5% is never noise. A learned demand is only 20% above the measurement, and
+    growth that went unrecorded would use up that margin.
     """
     is_close = (1 - _NOISE_SHARE) * before.memory <= now.memory <= 1.05 * before.memory
     return before if is_close and replace(now, memory=before.memory) == before else now

@@ -57,13 +57,16 @@ class Children:
     ) -> None:
         self._root, self._logs, self._report = root, logs, report
         self._shared = SharedSecrets(new_file(), secrets)
-        # `close` must leave this file open, since a process that is slow to end may still be heard.
+        # The file is closed only when this object is freed. A process that is slow to end may send
+        # a message after `close`, and the file is read for each message.
         weakref.finalize(self, os.close, self._shared.file)
         self._templates: dict[Hashable, Template] = {}  # The one used longest ago comes first.
-        self._users: dict[str, Template] = {}  # The keys are names of processes and of parts.
+        # The template that each live process, and each unfinished part, keeps in use, by its name.
+        self._users: dict[str, Template] = {}
         self._echoed: dict[str, _Echo] = {}
         self.live: dict[str, Child] = {}
-        # Each process's name and log are here by its first name. A conversion changes both.
+        # This maps the name that a process was launched with to its present name and log. Both
+        # change when a controller becomes a worker.
         self._known_as: dict[str, tuple[str, Path]] = {}
         self._meter = Meter()
         self._workers: dict[str, Child] = {}

@@ -22,10 +22,14 @@ from nox_tiers.run.executors.background import in_thread
 from nox_tiers.units import GIB, show_size
 from nox_tiers.wording import listing
 
-_CONTEXT_BYTES = 0.6 * GIB  # A controller may have taken this much as it collected.
+# A controller has no lease, but may have taken this much GPU memory as it collected.
+_CONTEXT_BYTES = 0.6 * GIB
 _RETRY_SECONDS = 0.003  # The ledger's lock is tried this often, and never waited for.
-_DRIVER_SECONDS = LOCK_SECONDS / 2  # Other runs wait for the ledger while the driver is asked.
-_SAMPLE_SECONDS = 0.05  # A sample of memory that is younger than this will do for a test's end.
+# The driver is asked while the ledger is locked, so give up on it before other runs give up on the
+# lock.
+_DRIVER_SECONDS = LOCK_SECONDS / 2
+# When a test ends, memory is not sampled again if the last sample is younger than this.
+_SAMPLE_SECONDS = 0.05
 _MEASURING_SECONDS = 0.02  # Memory is sampled this often while `devices="auto"` measures a test.
 
 
@@ -39,7 +43,7 @@ class Host:
         share_lease: Callable[[str, int], None],
         post: Callable[[Event], None],
     ) -> None:
-        """`run` names this run and has no devices. Each of its entries is made from a copy."""
+        """`run` is a ledger entry with no devices. All entries of this run are made from it."""
         self._machine, self._run, self._share_lease, self._post = machine, run, share_lease, post
         self._index_of = {device.uuid: index for index, device in enumerate(machine.devices)}
         self._ledger = Ledger(os.environ)
@@ -48,10 +52,14 @@ class Host:
         self._entries: dict[str, LedgerEntry] = {}
         self._use: dict[int, MemoryUse] = {}
         self._sampled_at = 0.0
-        self._baseline: dict[int, int] = {}  # This was in use when each device last had no lease.
+        # The bytes that were in use on each device when it last had no lease.
+        self._baseline: dict[int, int] = {}
 
     async def look(self, controllers: int) -> None:
-        """Lock the ledger and post `HostSeen`, which the coordinator answers before it unlocks."""
+        """Lock the ledger, read it and the driver, and post `HostSeen`.
+
+        The coordinator answers while the ledger is still locked, so its leases are safe to take.
+        """
         for _ in range(int(LOCK_SECONDS / _RETRY_SECONDS)):
             try:
                 with self._ledger.locked(0) as self._entries:
@@ -101,7 +109,8 @@ class Host:
                 raise MachineFault(
                     "the GPU driver does not answer; reset the device or the host"
                 ) from None
-            # An answer that a later one has overtaken would charge one test's memory to the next.
+            # Drop this answer if a later question has already been answered. Otherwise one test's
+            # memory could be charged to the next.
             if asked_at >= self._sampled_at:
                 self._use = {self._index_of[uuid]: use for uuid, use in answer.items()}
                 self._sampled_at = asked_at
@@ -139,7 +148,11 @@ class Host:
         return lost
 
     def _seen(self, use: Mapping[int, MemoryUse], ours: set[str], controllers: int) -> HostSeen:
-        """Return what other runs have leased or are ahead of us for, and what else uses memory."""
+        """Return the `HostSeen` for the ledger's entries and the driver's figures.
+
+        It says what other runs have leased, what the runs ahead of us in the queue wait for, and
+        which devices are used by programs that have no lease.
+        """
         turn = self._ticket.entry.turn if self._ticket else None
         leased, wanted, claimed = Counter[int](), Counter[int](), Counter[int]()
         runs = []

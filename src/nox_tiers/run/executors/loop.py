@@ -34,7 +34,9 @@ from nox_tiers.run.shared import RunSettings
 from nox_tiers.secrets.hiding import Secrets
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)  # A shell reports its child's as the second.
+# A process that SIGTERM killed has the first status. A shell whose command it killed has the
+# second.
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 _SIGNAL_SECONDS = 1.0
 _OPEN_FILES = 8192  # The limit on open files is raised to this, since each worker takes about six.
 _TICKS_PER_RAM_READING = 4  # A reading costs more than all else that an idle run does.
@@ -88,8 +90,8 @@ class Loop:
         self._done = asyncio.Event()
         loop.set_exception_handler(lambda _, details: self._broke(details))
 
-        # asyncio's own signal handlers end with the loop, and a Ctrl-C after that would lose the
-        # report. So these are ordinary ones.
+        # Use ordinary signal handlers, and not asyncio's. Those are removed when the loop ends, and
+        # a Ctrl-C after that would lose the report.
         def on_signal(number: int, _: object) -> None:
             self.signal = self.signal or number
             if not loop.is_closed():
@@ -161,8 +163,9 @@ class Loop:
     def _heard(self, event: e.Said | e.Gone) -> None:
         exited = event.exited if isinstance(event, e.Gone) else None
         if exited and (exited.status in _TERMINATED or exited.lost_host) and not self.signal:
-            # Slurm sends SIGTERM to all of a job's processes, on all its nodes. If nox is about to
-            # get it too, then the test was interrupted, and has not crashed.
+            # When Slurm ends a job, it sends SIGTERM to all of its processes, on all its nodes.
+            # Hold this event back for a moment: if nox then gets the signal too, the test was
+            # interrupted, and has not crashed.
             asyncio.get_running_loop().call_later(_SIGNAL_SECONDS, self._post_in_order, event)
         else:
             self._post_in_order(event)

@@ -56,7 +56,7 @@ class _Agent:
                 self._children.part_ended(part)
 
     def _launch(self, order: LaunchThere) -> None:
-        """Start a member on the first of the devices that Slurm gave the job on this node."""
+        """Start a member with the first `order.gpus` of the GPUs that the job has on this node."""
         launch, python, gpus = order
         try:
             mask = mask_of_first(gpus, self._machine)

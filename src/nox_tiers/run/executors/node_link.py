@@ -29,7 +29,7 @@ class Hello(NamedTuple):
 
 
 class LaunchThere(NamedTuple):
-    """Tells an agent to start a member. It also takes `Send`, `Stop` and `PartEnded`."""
+    """Tells an agent to start a member. An agent also obeys `Send`, `Stop` and `PartEnded`."""
 
     launch: Launch
     python: Python
@@ -41,7 +41,7 @@ class Heartbeat(NamedTuple):
 
 
 class NodeLink:
-    """Sends each message as one line, since `srun` passes on nothing less.
+    """Sends each message as one line, since `srun` passes on only whole lines.
 
     `deliver` is called in the event loop with each message, and `on_loss` once, when the other side
     has closed the link or fallen silent.
@@ -70,7 +70,11 @@ class NodeLink:
         self._lines.put(b"")
 
     def _beat(self) -> None:
-        """Count the silence in beats, so that our own stall is not blamed on the other side."""
+        """Send a heartbeat, and give the other side up if it has been silent for too long.
+
+        Silence is counted in calls of this method, and not by the clock. So if this process is
+        itself suspended, the other side is not blamed.
+        """
         self._seconds_left -= 1
         if self._seconds_left <= 0:
             self._lose()

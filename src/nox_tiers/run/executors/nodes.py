@@ -72,7 +72,7 @@ class Node:
             self._members.pop(event.process)[0](event)
 
     def _lost(self) -> None:
-        """End each member with what its log, on the shared disk, has so far."""
+        """Report each member on the lost node as gone, with the end of its log as its output."""
         self._errors.seek(0)
         errors = self._errors.read().decode(errors="replace")
         while self._members:

@@ -60,7 +60,7 @@ class Gang:
         return member in self._working and self._ends[member].exited.status == 0
 
     def _report_end(self) -> None:
-        """Tell the coordinator that the gang has ended, in the way that its culprit did."""
+        """Tell the coordinator that the gang has ended, as the first member to fail did."""
         culprit = self._culprit
         if culprit is None:
             failed = (member for member in self._working if self._ends[member].exited.status != 0)
@@ -72,7 +72,7 @@ class Gang:
             stuck=any(end.exited.stuck for end in ends),
         )
         others = [member for member in self._working if member != culprit]
-        # The culprit comes last, where a screen shows it.
+        # The output of the member that failed comes last, so that it is still on the screen.
         sections = [
             *self._last_lines_of(others, self._output_of),
             self._section(culprit, self._output_of(culprit)),

@@ -21,13 +21,18 @@ class Member(NamedTuple):
     label: str  # Messages call it by this, as in "rank 1".
     launch: Launch
     host: str = ""  # This is empty for nox's own host.
-    only_watches: bool = False  # It does nothing, and is there to show if its node is lost.
+    # If true, it only sleeps. It is there so that we notice if its node is lost.
+    only_watches: bool = False
 
 
 def layout_of(
     machine: Machine, placement: Placement, part: Part, devices: Sequence[Device]
 ) -> Layout | None:
-    """Return where a part's members run, if they have these devices of this host between them."""
+    """Return where a part's members run, or None if the part is no gang.
+
+    `devices` are the worker's devices on this host. If this host stands in for several nodes, they
+    are divided evenly among those.
+    """
     if not part.is_distributed:
         return None
     nodes_here = placement.nodes_here(part.nodes)
@@ -99,12 +104,14 @@ def _rank(launch: Launch, layout: Layout, rank: int, port: int) -> Member:
         "TORCHELASTIC_RUN_ID": "none",
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
-        "TORCHELASTIC_USE_AGENT_STORE": False,  # There is no agent, so rank 0 has the store.
+        # torchrun's agent is not running, so rank 0 must host torch's TCPStore.
+        "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     # Each rank has a template of its own, so even what is preloaded sees these.
     from_start = {**member.launch.env, **{name: str(value) for name, value in of_torchrun.items()}}
     if HASH_SEED in launch.spawn.unset:
-        # The seed is ours. Under torchrun each rank has another, and orders its sets differently.
+        # nox-tiers chose this hash seed, and the user did not. Under torchrun each rank would have
+        # its own, and so order its sets differently. Keep that difference.
         from_start[HASH_SEED] = str((int(from_start[HASH_SEED]) + rank) % 2**32)
     later = {"MASTER_PORT": str(port)}
     if rank:

@@ -48,7 +48,7 @@ def merged_manifest(by_rank: Mapping[str, Manifest]) -> Manifest:
 
 
 def merged_outcome(by_rank: Mapping[str, Finished]) -> Finished:
-    """Return the worst of the ranks' results, which are given in the order that they went wrong."""
+    """Return the worst of the ranks' results. `by_rank` starts with the first rank to go wrong."""
     results = list(by_rank.values())
     worst = min(results, key=lambda result: _WORST_FIRST.index(result.outcome))
     skipping = [rank for rank, result in by_rank.items() if result.outcome == "skipped"]

@@ -206,7 +206,7 @@ class Ranks(Gang):
         return merged_outcome(self._by_label(results | self._gathered.get(m.Finished, {})))
 
     def _outcome_without_the_rest(self, seconds: float) -> m.Finished:
-        """Return the failure of a test that some ranks never ended."""
+        """Return the failure of a test that some ranks were still running when nox ended them."""
         finished, waiting = self._outcome_so_far(), self._waiting_ranks()
         labels = listing((self._members[rank].label for rank in waiting), most=3)
         if finished.outcome not in FAILING:

@@ -1,4 +1,7 @@
-"""Decides when ranks are taken to be waiting in vain for one that has failed or skipped."""
+"""Decides when to stop waiting for the other ranks, after one has failed or skipped.
+
+They may be blocked for ever in a collective, such as a barrier, that this rank will never reach.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,8 @@ from nox_tiers.results.outcomes import FAILING
 from nox_tiers.run.events import TICK_SECONDS
 from nox_tiers.run.messages import EarlyOutcome
 
-# The other ranks get this long to leave the import, or the body of the test.
+# After one rank has failed or skipped, the others get this long to finish the same import, or the
+# body of the same test.
 AFTER_FAILURE_SECONDS, AFTER_SKIP_SECONDS = 5.0, 10.0
 # Once all have left the body, their teardowns get this long. Those may be slow, but they may also
 # be stuck, if one rank has missed a collective.
@@ -32,7 +36,7 @@ class Stragglers:
         self._importers.setdefault(file, set()).add(rank)
 
     def note(self, rank: int, early: EarlyOutcome) -> None:
-        """Take a rank's outcome, unless it has already failed, or this is only a later pass."""
+        """Record a rank's outcome. A failure is never replaced, and a pass replaces nothing."""
         outcomes = self._outcomes.setdefault(early.file, {})
         before = outcomes.get(rank)
         if not before or (before.outcome not in FAILING and early.outcome != "passed"):
@@ -58,7 +62,10 @@ class Stragglers:
 
     @property
     def failure_is_due(self) -> bool:
-        """Whether a failure must be shown at this very tick, because its teardown takes long."""
+        """Whether to show a failure now, without waiting any longer for the ranks to end the test.
+
+        This is true for only one tick, so that the failure is shown once.
+        """
         has_failed = any(early.outcome in FAILING for early in self.troubles.values())
         return has_failed and self._ticks[_THE_TEST] == round(AFTER_FAILURE_SECONDS / TICK_SECONDS)
 
