@@ -17,6 +17,8 @@ from nox_tiers.wording import closest, suggest
 
 Read = Sequence[tuple[Declaration, Fields]]
 
+_WITHIN_A_SUITE = (declarations.Pytest, declarations.Command, declarations.Target)
+
 
 def check_names(project: Project, read: Read, mistakes: Mistakes) -> None:
     """Report each reference to a tier, suite, group, model or environment that is not declared."""
@@ -123,11 +125,8 @@ def _chosen_group(project: Project, target: TargetSpec) -> str:
 
 def check_paths(root: Path, read: Read, mistakes: Mistakes, *, locking: bool) -> None:
     """Report each declared path that matches no file."""
-    unchecked = _declarations_with_setup(read)
     writers = {"lock": "uv lock"} if locking else {"constraints": "nox -s lock", "lock": "uv lock"}
-    for declaration, fields in read:
-        if id(declaration) in unchecked:
-            continue
+    for declaration, fields in _without_suites_that_have_setup(read):
         paths = [("paths", file_of(path)) for path in fields.get("paths", ())]
         if "cwd" in fields:
             paths.append(("cwd", fields["cwd"]))
@@ -143,18 +142,17 @@ def check_paths(root: Path, read: Read, mistakes: Mistakes, *, locking: bool) ->
                 mistakes.add(declaration, field, cause)
 
 
-def _declarations_with_setup(read: Read) -> set[int]:
-    """Return the `id` of each suite with a `setup`, and of its parts.
-
-    Their paths cannot be checked yet, because the `setup` script may create them.
-    """
-    ids: set[int] = set()
-    for declaration, fields in read:
-        if isinstance(declaration, declarations.Suite) and fields.get("setup"):
-            ids.add(id(declaration))
-            if isinstance(declaration.parts, list | tuple):
-                ids.update(map(id, declaration.parts))
-    return ids
+def _without_suites_that_have_setup(read: Read) -> Read:
+    """Leave out each suite whose `setup` may create its paths, with its parts and targets."""
+    kept: list[tuple[Declaration, Fields]] = []
+    is_left_out = False
+    # A suite's parts and targets were read just before the suite itself.
+    for declaration, fields in reversed(read):
+        if not isinstance(declaration, _WITHIN_A_SUITE):
+            is_left_out = bool(fields.get("setup"))
+        if not is_left_out:
+            kept.append((declaration, fields))
+    return kept[::-1]
 
 
 def exists(root: Path, path: str) -> bool:

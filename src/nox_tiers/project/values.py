@@ -231,7 +231,8 @@ def slurm_options(value: object) -> tuple[str, ...]:
     for word in arguments(value):
         words += word.split(maxsplit=1) if re.match(r"-[\w-]+\s", word) else [word]
     for previous, word in zip(["", *words], words, strict=False):
-        if word.partition("=")[0] in _NOT_ONE_JOB:
+        name = word.partition("=")[0] if word.startswith("--") else word[:2]  # as in -a1-3
+        if name in _NOT_ONE_JOB:
             raise ValueError(
                 f"{word} cannot be used, since each job is submitted and watched singly; remove it"
             )

@@ -55,6 +55,7 @@ def declared(tmp_path, text):
         ('c = Cluster("c", folder="/x")', "names no machines"),
         ('c = Cluster("c", folder="/x", slurm=["gpu"])', "not an option of sbatch"),
         ('c = Cluster("c", folder="/x", slurm=["--array=0-1"])', "cannot be used"),
+        ('c = Cluster("c", folder="/x", slurm=["-a0-1"])', "cannot be used"),
         ('h = Hardware("h", cluster="lap")', 'did you mean "lab"'),
         ('h = Hardware("h", slurm="-p gpu")', "it has no cluster"),
         ('s = Suite("s", parts=[Pytest(ranks=0)])', "1 or more"),

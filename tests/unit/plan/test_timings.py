@@ -42,6 +42,20 @@ def test_a_narrow_run_moves_its_own_times_and_keeps_the_others(root):
     assert learned(root).tests["b"] == 7
 
 
+def test_a_files_demand_shrinks_only_after_a_run_of_most_of_its_tests(root):
+    def demand_after(**devices):
+        rows = tuple(
+            Row(f"t.py::{name}", "l2", "s", "gpu", 0, "passed", 1, 1, devices=tuple(labels))
+            for name, labels in devices.items()
+        )
+        learning.learn(root, Result(1, "passed", (), rows))
+        return learned(root).devices
+
+    assert demand_after(a="0", b="0", c="0123") == 4
+    assert demand_after(a="0") == 4
+    assert demand_after(a="0", b="0", c="01") == 2
+
+
 @pytest.mark.parametrize(
     "text",
     ["", "<<<<<<< HEAD", "[]", '{"format": 99}', '{"hardware": {"g": {"starts": {"s": -1}}}}'],

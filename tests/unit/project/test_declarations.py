@@ -201,6 +201,22 @@ def test_values_are_read_as_users_type_them(project):
     assert loaded.quarantines[0].until == date(2030, 1, 31)
 
 
+@pytest.mark.parametrize(
+    "field",
+    [
+        'paths="made"',
+        'parts=Pytest("made")',
+        'hardware=[Target("h100", paths="made")]',
+        'hardware=Target("h100", parts=[Command("true", cwd="made")])',
+    ],
+)
+def test_a_path_may_be_missing_only_if_its_own_suite_has_a_setup(project, field):
+    with_setup = f's = Suite("s", setup="mkdir made", {field})\n'
+    assert "s" in load(project, with_setup).suites
+    with pytest.raises(UserError, match=r"1 mistake.*\n.*matches nothing"):
+        load(project, f'other = Suite("other", {field})\n{with_setup}')
+
+
 def test_declarations_are_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         Tier("l2").budget = "1m"

@@ -37,10 +37,8 @@ class FileTimings:
 
     setup: float = 0.0  # Module and class fixtures take this long, in each worker of the file.
     tests: dict[str, float] = field(default_factory=dict)  # This has each test's seconds.
-    # The most devices that a test took, in the latest run that timed any of the file's tests.
-    devices: int | None = None
-    # The most that a test claimed of each device in that run. 0 means the whole device.
-    memory: int = 0
+    devices: int | None = None  # This is the most devices that any of its tests took.
+    memory: int = 0  # This is the most that any test claimed of each device. 0 means all of it.
     tiers: dict[str, list[str]] = field(default_factory=dict)  # Each tier ran these tests.
     # These tests need all devices: with fewer, they skip or have other parameters.
     all_devices: list[str] = field(default_factory=list)

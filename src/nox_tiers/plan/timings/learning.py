@@ -135,9 +135,7 @@ def timings_in(result: Result) -> Timings:
             max(0.0, row.seconds - row.fixture_seconds - row.session_seconds), 3
         )
         file.cores, file.ram = host_use.get((row.run, row.hardware, path), (None, None))
-        takes_whole_devices = not row.memory or (file.devices is not None and not file.memory)
-        file.memory = 0 if takes_whole_devices else max(file.memory, row.memory)
-        file.devices = max(file.devices or 0, len(row.devices))
+        _widen(file, len(row.devices), row.memory)
         file_fixtures[row.hardware, path, row.worker] += row.fixture_seconds
         file.setup = round(max(file.setup, file_fixtures[row.hardware, path, row.worker]), 3)
         session_fixtures[row.hardware, row.suite, row.worker] += row.session_seconds
@@ -153,6 +151,15 @@ def timings_in(result: Result) -> Timings:
             part.suite
         )
     return timings
+
+
+def _widen(file: FileTimings, devices: int, memory: int) -> None:
+    """Raise the file's demand until it covers this one. A `memory` of 0 means whole devices."""
+    if file.devices is None:
+        file.devices, file.memory = devices, memory
+    else:
+        file.devices = max(file.devices, devices)
+        file.memory = max(file.memory, memory) if file.memory and memory else 0
 
 
 def _spans_of(result: Result) -> Iterator[tuple[str, Span]]:
@@ -201,7 +208,7 @@ def absorb(old: Timings, new: Timings, *, weight: float = 1.0) -> None:
 
 def _absorb_file(file: FileTimings, fresh: FileTimings, weight: float) -> None:
     # A run of only a few of a file's tests may not have needed its slowest fixture. Nor does it
-    # show the cores and RAM that the other tests take.
+    # show the devices, cores and RAM that the other tests take.
     ran_most_tests = 2 * len(fresh.tests) > len(file.tests)
     if ran_most_tests or fresh.setup > file.setup:
         file.setup = round(weight * fresh.setup + (1 - weight) * file.setup, 3)
@@ -212,7 +219,9 @@ def _absorb_file(file: FileTimings, fresh: FileTimings, weight: float) -> None:
     file.skipped = sorted({*file.skipped, *fresh.skipped}.difference(file.tests))
     needing_all_devices = set(file.all_devices)
     if fresh.devices is not None:  # Times imported from other tools say nothing of devices.
-        file.devices, file.memory = fresh.devices, fresh.memory
+        if ran_most_tests:
+            file.devices = None
+        _widen(file, fresh.devices, fresh.memory)
         needing_all_devices -= fresh.tests.keys()
     file.all_devices = sorted(needing_all_devices.union(fresh.all_devices))
     for tier, tests in fresh.tiers.items():
