@@ -17,9 +17,9 @@ from nox_tiers.project.pytest_settings import PytestSettings
 from nox_tiers.usage import imports
 
 _MAY_HAVE_TESTS = re.compile(
-    rb"^\s*(?:async\s+)?def test|^\s*class \w*Test|^\s*raise\b|\bskip\(", re.MULTILINE
+    r"^\s*(?:async\s+)?def test|^\s*class \w*Test|^\s*raise\b|\bskip\(", re.MULTILINE
 )
-_DEFINES_TESTS = re.compile(rb"^\s*(?:async\s+)?def test", re.MULTILINE)
+_DEFINES_TESTS = re.compile(r"^\s*(?:async\s+)?def test", re.MULTILINE)
 _QUOTED_SCRIPT = re.compile(r"""["'/](\w+\.py)["']""")
 _SETUP_FILES = ("pyproject.toml", "setup.py")
 
@@ -49,10 +49,13 @@ class ProjectFiles:
     def tests(self) -> PathIndex:
         """The files that are named like tests, unless they plainly have none."""
         named = filter(self._is_searched, filter(self.is_named_like_a_test, self._candidates))
-        return PathIndex(file for file in named if _MAY_HAVE_TESTS.search(self.read(file)))
+        return PathIndex(file for file in named if _MAY_HAVE_TESTS.search(self.text(file)))
 
     def read(self, file: str) -> bytes:
         return (self._root / file).read_bytes()
+
+    def text(self, file: str) -> str:
+        return imports.text_of(self.read(file))
 
     def tests_of(self, parts: Sequence[Part]) -> list[str]:
         """Return the test files under the paths of these parts."""
@@ -77,17 +80,17 @@ class ProjectFiles:
         if self.settings.testpaths:
             return not any(covers(path, file) for path in self.settings.testpaths)
         # With no testpaths, tests may lie beside the code. No other module imports or starts those.
-        source = self.read(file)
+        source = self.text(file)
         if not _DEFINES_TESTS.search(source):
             return True
-        return (b"__main__" in source and name in self._in_strings) or file in self._imported
+        return ("__main__" in source and name in self._in_strings) or file in self._imported
 
     @cached_property
     def _in_strings(self) -> set[str]:
         """The names of the Python files that other modules have in strings, as to launch them."""
         names = set()
         for file in self.modules:
-            source = self.read(file).decode(errors="replace")
+            source = self.text(file)
             names |= set(_QUOTED_SCRIPT.findall(source)) - {posixpath.basename(file)}
         return names
 

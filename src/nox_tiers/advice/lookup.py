@@ -55,9 +55,9 @@ def look_up(project: Project, machine: Machine, request: Request) -> list[Lookup
         reasons = reasons_to_run(choice, tests, part.selected)
         for test in tests:
             if test.id in reasons:
-                decision = f"for this tree's changes it is selected: {reasons[test.id]}"
+                decision = f"selection by usage would run it now: {reasons[test.id]}"
             else:
-                decision = f"for this tree's changes it is left out: {UNREACHED}"
+                decision = f"selection by usage would leave it out now: {UNREACHED}"
             lookups[test.id].by_usage[_job_name(part.job)] = decision
     return _of_paths(lookups, jobs, request)
 

@@ -83,7 +83,7 @@ def _kept_in_real_runs(part: Surveyed, files: ProjectFiles, machine: Machine) ->
 
     @cache
     def may_differ(file: str) -> bool:
-        conftests = [files.read(path).decode(errors="replace") for path in files.conftests_of(file)]
+        conftests = map(files.text, files.conftests_of(file))
         deselecting = [text for text in conftests if "pytest_collection_modifyitems" in text]
         return any(sign.search(text) for sign in signs for text in deselecting)
 

@@ -73,7 +73,7 @@ class LeftOutStep(NamedTuple):
 def reasons_to_run(choice: Choice, tests: Sequence[Test], manifest: Manifest) -> dict[str, str]:
     """Return the reason for each test that must run. The other tests are left out."""
     doubted = {
-        test: f"{doubt.why}; collection does not show that it still imports"
+        test: f"{doubt.why}; collection does not show that {doubt.path} can be imported"
         for doubt in choice.doubts
         if doubt.path not in manifest.modules
         for test in doubt.loaders()

@@ -66,7 +66,7 @@ def choose_from(recording: Recording, difference: Difference, choice: Choice) ->
     for path, why in reach.may_not_import.items():
         if _users(recording, (path, LOADED)):
             choice.doubts.append(Doubt(path, why, partial(_tests_of, recording, (path, LOADED))))
-            choice.collects = choice.collects or f"{why}, and it must still import"
+            choice.collects = choice.collects or f"{why}, which may break the import of {path}"
 
 
 def _users(recording: Recording, unit: Unit) -> int:

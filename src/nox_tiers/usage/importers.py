@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nox_tiers.project.paths import PathIndex
-from nox_tiers.usage.imports import module_names_of, names_imported, parse, with_packages
+from nox_tiers.usage.imports import module_names_of, names_imported, parse, text_of, with_packages
 from nox_tiers.usage.record import ANY_NAME
 from nox_tiers.usage.words import LATE_FINDERS, Imports, nodes_in
 
@@ -116,7 +116,7 @@ class Importers:
     def _files_by_word(self) -> dict[str, list[str]]:
         files: dict[str, list[str]] = {}
         for file in self._files.under("."):
-            for word in set(_WORD.findall(self._read(file).decode(errors="replace"))):
+            for word in set(_WORD.findall(text_of(self._read(file)))):
                 files.setdefault(word, []).append(file)
         return files
 
@@ -136,7 +136,7 @@ class Importers:
         source = self._read(file)
         tree = parse(source) if file.endswith(".py") else None
         if tree is None:  # In a script or a notebook, for example, any word may be a name.
-            text = source.decode(errors="replace")
+            text = text_of(source)
             names = frozenset(_NAME.findall(text))
             modules = _by_last_part([*names, *_WORD.findall(text)])
             return _Mentions(modules, names, is_doubtful=file.endswith(".py"))

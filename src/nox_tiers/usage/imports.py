@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from importlib.util import decode_source
 from itertools import filterfalse, zip_longest
 
 
@@ -23,6 +24,14 @@ def parse(source: bytes) -> ast.Module | None:
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
+
+
+def text_of(source: bytes) -> str:
+    """Decode a file as Python would, by its byte-order mark or coding line, or else as UTF-8."""
+    try:
+        return decode_source(source)
+    except (SyntaxError, ValueError, LookupError):
+        return source.decode(errors="replace")
 
 
 def dotted(path: str) -> str:

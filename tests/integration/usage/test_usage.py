@@ -134,7 +134,7 @@ def test_a_change_runs_the_tests_that_it_reaches_and_those_that_are_new_or_faile
     assert "2 of 4 tests left out" in (run.out / "report.html").read_text()
     assert "test_cut" not in (run.out / "junit.xml").read_text()
     looked_up = quick_tool(recorded, "plan", "tests/test_cut.py::test_cut")
-    assert "changes it is left out" in looked_up.stdout
+    assert "usage would leave it out now" in looked_up.stdout
 
     recorded.write("engine/__init__.py", ENGINE)
     assert chosen(recorded).runs == {"tests/test_add.py::test_add": "it failed last time"}

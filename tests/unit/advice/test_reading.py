@@ -124,3 +124,9 @@ def test_a_part_with_a_cwd_goes_by_the_nearest_settings(tmp_path, place, found):
         (tmp_path / folder / "pytest.ini").write_text(settings)
     part = SimpleNamespace(command=None, paths=(), cwd="sub")
     assert ProjectFiles(tmp_path).tests_of([part]) == found
+
+
+@pytest.mark.parametrize("start", [b"\xef\xbb\xbf", b"#\r", b"# coding: latin-1\n#\xe9\r\n"])
+def test_a_test_file_is_found_however_it_was_saved(tmp_path, start):
+    (tmp_path / "test_a.py").write_bytes(start + b"def test_it(): pass")
+    assert ProjectFiles(tmp_path).tests.under(".") == ["test_a.py"]

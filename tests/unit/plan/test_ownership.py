@@ -147,6 +147,11 @@ def test_a_long_chain_of_imports_is_followed(tmp_path):
     assert Importers(tmp_path, files, bool).leading_to(["m1000.py"]).keys() == set(files[:1001])
 
 
+def test_a_file_is_searched_in_the_encoding_that_it_declares(tmp_path):
+    (tmp_path / "a.py").write_bytes("# coding: latin-1\nopen('café.txt')".encode("latin-1"))
+    assert "a.py" in Importers(tmp_path, ["a.py"], bool).leading_to(["café.txt"])
+
+
 def test_the_ignore_that_is_shown_names_odd_files_exactly_and_many_by_their_folders():
     tier = TierSpec("l2", ignore=("*.md",))
     assert ownership.ignore_for(tier, ["a[1].png"]) == 'ignore=["*.md", "a[[]1].png"]'

@@ -111,8 +111,9 @@ DURATIONS = {
         ("junit.xml", JUNIT),
         (".test_durations", json.dumps(DURATIONS)),
         (".test_durations", json.dumps(list(DURATIONS.items()))),
+        (".test_durations", json.dumps({f"{test}@gpu": time for test, time in DURATIONS.items()})),
     ],
-    ids=["junit", "durations", "older durations"],
+    ids=["junit", "durations", "older durations", "xdist groups"],
 )
 def test_other_tools_timings_are_imported(project, name, text):
     project.write("tests/test_a.py", "")

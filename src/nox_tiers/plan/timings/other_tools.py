@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -30,6 +31,8 @@ def read_foreign(path: Path, root: Path) -> tuple[Timings, int]:
             unknown_tests += 1
             continue
         file, _, name = test_id.partition("::")
+        # Under --dist loadgroup, many releases of xdist add "@group" to an id.
+        name = re.sub(r"@[^\]]*$", "", name)
         seconds = _seconds(written, path, test_id)
         tests = files.setdefault(file.replace("\\", "/"), FileTimings()).tests
         tests[name] = max(round(seconds, 3), tests.get(name, 0.0))

@@ -44,9 +44,8 @@ class Board:
     selected: int = 0
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     verbosity: dict[PartKey, int] = field(default_factory=dict)
-    imports: dict[str, WorkerStatus] = field(
-        default_factory=dict
-    )  # The processes that are collecting.
+    # This says what each process that is collecting imports now.
+    imports: dict[str, WorkerStatus] = field(default_factory=dict)
     files_reached: set[str] = field(default_factory=set)  # Collection has come to these files.
 
     def expect(self, tests: int) -> None:
