@@ -63,7 +63,7 @@ NEVER_RUN = "raise SystemExit('setup.py was run')\n"
 
 def environment_for(bare, files):
     for name, text in files.items():  # Each is saved as an editor on Windows might.
-        (bare.root / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+        bare.write(name, "").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert main(["init"]) == 0
     return load_project(bare.root).environments.get("default")
 
@@ -114,9 +114,52 @@ def test_an_extra_is_found_wherever_it_is_declared(bare, file, text):
 )
 def test_no_file_is_suggested_that_would_install_a_release_of_the_project(bare, line):
     files = {"requirements.txt": line, "requirements-dev.txt": "my-lib-plugin"}
-    assert environment_for(bare, files | {"setup.py": "setup(name='my-lib')"}) is None
+    found = environment_for(bare, files | {"setup.py": "setup(name='my-lib')"})
+    assert found.install == ("-e", ".", "-r", "requirements-dev.txt")
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        ({"dev-requirements.txt": "six"}, ["dev-requirements.txt"]),
+        ({"requirements.txt": "pytest", "requirements-ci.txt": "pytest"}, ["requirements.txt"]),
+        (
+            {"requirements.txt": "six", "tests/requirements.txt": "mock"},
+            ["requirements.txt", "tests/requirements.txt"],
+        ),
+        (
+            {"requirements/dev.txt": "pytest", "requirements/test.txt": "pytest"},
+            ["requirements/test.txt"],
+        ),
+    ],
+)
+def test_only_the_requirements_files_of_the_tests_are_installed(bare, files, chosen):
+    found = environment_for(bare, files | {"requirements-docs.txt": "sphinx  # not pytest"})
+    assert found.install == tuple(word for file in chosen for word in ("-r", file))
+
+
+def test_a_project_with_no_list_for_its_tests_only_gets_a_suggestion(bare):
+    files = {"requirements.txt": "torch", "requirements-rocm.txt": "torch", "setup.py": ""}
+    assert environment_for(bare, files) is None
     text = (bare.root / "sessions/tiers.py").read_text()
-    assert 'install=["-e", ".", "-r", "requirements-dev.txt"]' in text
+    assert 'install=["-e", ".", "-r", "requirements.txt"]' in text
+
+
+@pytest.mark.parametrize("table", ["group.dev.dependencies", "dev-dependencies"])
+def test_of_a_group_of_poetry_only_packages_from_the_index_are_named(bare, table):
+    listed = "pytest-mock = '^3'\nours = {path = '../ours'}\n"
+    docs = "[tool.poetry.group.docs.dependencies]\nsphinx = '*'"
+    text = f"[tool.poetry]\nname = 'my-lib'\n[tool.poetry.{table}]\n{listed}{docs}"
+    assert environment_for(bare, {"pyproject.toml": text}).install == ("-e", ".", "pytest-mock")
+
+
+@pytest.mark.parametrize(("member", "lock"), [("project", "../uv.lock"), ("other", None)])
+def test_a_member_of_a_workspace_uses_the_workspace_s_lock(bare, member, lock):
+    folder = bare.root.name if member == "project" else member
+    bare.write("../pyproject.toml", f"[tool.uv.workspace]\nmembers = ['{folder}']")
+    bare.write("../uv.lock", f"[[package]]\nname = 'a'\nsource = {{ editable = '{folder}' }}")
+    found = environment_for(bare, {"pyproject.toml": f"{GROUPS}test = ['pytest']"})
+    assert (found.lock, found.groups) == (lock, ("test",))
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nox_tiers.host.environments.installed import canonical
+from nox_tiers.host.environments.pyproject import table
 from nox_tiers.project.pytest_settings import read_section
 
 
@@ -22,9 +23,9 @@ class Package:
         with suppress(OSError, SyntaxError, ValueError):  # pip will say what is wrong with it.
             self._setup_py = list(ast.walk(ast.parse((root / "setup.py").read_bytes())))
 
-    def section(self, name: str, file: str = "pyproject.toml") -> Mapping[str, Any]:
+    def section(self, name: str, file: str = "pyproject.toml") -> dict[str, Any]:
         path = self.root / file
-        return (read_section(path, name) if path.is_file() else None) or {}
+        return dict(read_section(path, name) or {}) if path.is_file() else {}
 
     @property
     def is_installable(self) -> bool:
@@ -43,7 +44,26 @@ class Package:
     @property
     def groups(self) -> dict[str, Any]:
         """The requirements of each dependency group."""
-        return dict(self.section("dependency-groups"))
+        return self.section("dependency-groups")
+
+    @property
+    def poetry_groups(self) -> dict[str, list[str]]:
+        """The names of the packages in each of Poetry's own groups, which pip cannot read.
+
+        A package that has more than a version is left out, since it may not be from the index.
+        """
+        poetry = self.section("tool.poetry")
+        if poetry.get("package-mode") is False:  # pip cannot install its main dependencies.
+            return {}
+        groups = {
+            name: table(poetry, "group", name, "dependencies") for name in table(poetry, "group")
+        }
+        groups["dev"] = table(poetry, "dev-dependencies") | groups.get("dev", {})
+        return {
+            group: [name for name, version in listed.items() if isinstance(version, str)]
+            for group, listed in groups.items()
+            if listed
+        }
 
     @property
     def extras(self) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ from typing import Any
 from nox_tiers.cli.init.package import Package
 from nox_tiers.host.environments.installed import canonical
 from nox_tiers.host.environments.requirements_files import lines_of
+from nox_tiers.host.environments.uv_lock import UvLock
 from nox_tiers.project.python_source import GeneratedCall
+from nox_tiers.project.specs import EnvironmentSpec
 
-_LOCK = "uv.lock"
 _FOR_TESTS = ("test", "tests", "testing")
+_FILES = ("*requirements*.txt", "requirements/*.txt", "test*/requirements*.txt")
+_MAIN_FILE = "requirements.txt"
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,11 @@ class Requirements:
     """The places in which a project lists what its tests need."""
 
     is_installable: bool
-    is_locked: bool
-    groups: Sequence[str]
-    extras: Sequence[str]
-    files: Sequence[str]  # These requirements files are a guess, for a project that says no more.
-
-    @property
-    def are_stated(self) -> bool:
-        return bool(self.is_locked or self.groups or self.extras)
+    are_stated: bool  # If not, the project has no list for its tests, and the rest is a guess.
+    lock: str | None = None
+    groups: Sequence[str] = ()
+    extras: Sequence[str] = ()
+    more: Sequence[str] = ()  # These are pip's arguments for requirements files and packages.
 
     @property
     def pip_arguments(self) -> list[str]:
@@ -39,13 +40,12 @@ class Requirements:
     def _install(self) -> list[str]:
         """pip's arguments. They name the checkout, so that nothing brings in a release of it."""
         project = f".[{','.join(self.extras)}]" if self.extras else "."
-        words = ["-e", project] if self.is_installable else []
-        return [*words, *(word for file in self.files for word in ("-r", file))]
+        return ["-e", project, *self.more] if self.is_installable else list(self.more)
 
     def as_environment(self) -> GeneratedCall:
-        if self.is_locked:
+        if self.lock:
             return GeneratedCall(
-                "Environment", "default", lock=_LOCK, groups=self.groups, extras=self.extras
+                "Environment", "default", lock=self.lock, groups=self.groups, extras=self.extras
             )
         # With groups alone, the environment installs the checkout if that is a package.
         install = self._install if self.extras or not self.groups else None
@@ -53,41 +53,77 @@ class Requirements:
 
 
 def find_requirements(root: Path) -> Requirements:
-    package = Package(root)
-    is_locked = (root / _LOCK).is_file() and (root / "pyproject.toml").is_file()
-    groups, extras = package.groups, package.extras
-    if is_locked and (older := package.section("tool.uv").get("dev-dependencies")):
+    """Look for a lock, groups and extras. Failing those, try Poetry's groups, and then files."""
+    package, lock = Package(root), _lock_for(root)
+    groups = package.groups
+    if lock and (older := package.section("tool.uv").get("dev-dependencies")):
         groups["dev"] = [*groups.get("dev", ()), *older]
-    chosen_groups, chosen_extras = _choose(groups, extras)
-    files = [] if is_locked or chosen_groups or chosen_extras else list(_files(package))
-    return Requirements(package.is_installable, is_locked, chosen_groups, chosen_extras, files)
+    lists = {(name, "group"): listed for name, listed in groups.items()}
+    lists |= {(name, "extra"): listed for name, listed in package.extras.items()}
+    if (chosen := _choose(lists)) or lock:
+        return Requirements(
+            package.is_installable,
+            are_stated=True,
+            lock=lock,
+            groups=[name for name, kind in chosen if kind == "group"],
+            extras=[name for name, kind in chosen if kind == "extra"],
+        )
+    lists = {(name, "poetry"): listed for name, listed in package.poetry_groups.items()}
+    if chosen := _choose(lists):
+        packages = dict.fromkeys(name for key in chosen for name in lists[key])
+        return Requirements(package.is_installable, are_stated=True, more=list(packages))
+    lists = _files_of(package)
+    chosen = _choose(lists)
+    files = [file for purpose, file in lists if file == _MAIN_FILE or (purpose, file) in chosen]
+    more = [word for file in files for word in ("-r", file)]
+    return Requirements(package.is_installable, are_stated=bool(chosen), more=more)
 
 
-def _choose(groups: Mapping[str, Any], extras: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """Return the groups and the extras for the tests.
+def _lock_for(root: Path) -> str | None:
+    """Return the path to the project's uv.lock, or to that of the workspace that it is in.
+
+    Without its workspace's lock, a member would be tested with releases of the other members.
+    """
+    if not (root / "pyproject.toml").is_file():
+        return None
+    if (root / "uv.lock").is_file():
+        return "uv.lock"
+    for folder in root.parents:
+        if os.path.isfile(folder / "uv.lock") and Package(folder).section("tool.uv.workspace"):  # noqa: PTH113
+            lock = os.path.relpath(folder / "uv.lock", root)
+            is_member = UvLock(EnvironmentSpec("default", lock=lock), root).project == root
+            return lock if is_member else None
+    return None
+
+
+def _choose(lists: Mapping[tuple[str, str], Any]) -> list[tuple[str, str]]:
+    """Return the keys of the lists that the tests need. A key starts with its list's purpose.
 
     Those that are named for tests come first. If they lack pytest, the list that has it is added,
     since that has pytest's plugins too. The last resort is `dev`.
     """
-    lists = {("group", name): listed for name, listed in groups.items()}
-    lists |= {("extra", name): listed for name, listed in extras.items()}
-    chosen = [key for key in lists if key[1].lower() in _FOR_TESTS]
-    for_developers = [key for key in lists if key[1].lower() == "dev"]
+    chosen = [key for key in lists if key[0].lower() in _FOR_TESTS]
+    for_developers = [key for key in lists if key[0].lower() == "dev"]
     with_pytest = [key for key in (*for_developers, *lists) if "pytest" in str(lists[key])]
     if not set(chosen).intersection(with_pytest):
         chosen += with_pytest[:1]
-    chosen = chosen or for_developers
-    return (
-        [name for kind, name in chosen if kind == "group"],
-        [name for kind, name in chosen if kind == "extra"],
-    )
+    return chosen or for_developers
 
 
-def _files(package: Package) -> Iterator[str]:
-    """Yield the requirements files, except any that would install a release of the project."""
-    for file in filter(Path.is_file, sorted(package.root.glob("requirements*.txt"))):
-        if package.name not in map(_name_in, lines_of(file.read_bytes())):
-            yield file.name
+def _files_of(package: Package) -> dict[tuple[str, str], list[str]]:
+    """Return the lines of each requirements file, by its purpose and path.
+
+    The purpose is the rest of the path, such as "dev" for requirements/dev.txt. A file that would
+    install a release of the project is left out.
+    """
+    files = {}
+    for file in (file for pattern in _FILES for file in package.root.glob(pattern)):
+        lines = lines_of(file.read_bytes()) if file.is_file() else []
+        if lines and package.name not in map(_name_in, lines):
+            path = file.relative_to(package.root).as_posix()
+            purpose = path.removesuffix(".txt").replace("requirements", "").strip("-_./")
+            files[purpose, path] = lines
+    return dict(sorted(files.items()))
 
 
 def _name_in(line: str) -> str | None:
