@@ -20,7 +20,7 @@ from nox_tiers.host.environments.failures import failed_step
 from nox_tiers.host.environments.install_inputs import pip_arguments
 from nox_tiers.host.environments.installed import canonical
 from nox_tiers.host.environments.interpreter import Python
-from nox_tiers.host.environments.package_tools import virtualenv_command
+from nox_tiers.host.environments.package_tools import PIP_VARIABLES, virtualenv_command
 from nox_tiers.host.environments.pythons import python_for
 from nox_tiers.project.specs import OLDEST_PYTHON, EnvironmentSpec, Project
 from nox_tiers.results.terminal.summary import shown_path
@@ -115,7 +115,12 @@ def _resolve(name: str, wanted: list[str], python: Python, root: Path) -> Pins:
             [*pip, "--dry-run", "--report", str(scratch / "report.json"), *wanted],
         ):
             process = subprocess.run(
-                command, cwd=root, capture_output=True, text=True, errors="replace"
+                command,
+                cwd=root,
+                env=os.environ | PIP_VARIABLES,
+                capture_output=True,
+                text=True,
+                errors="replace",
             )
             if process.returncode:
                 output = Secrets([os.environ]).hide(process.stderr)

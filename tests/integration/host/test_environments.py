@@ -1,6 +1,7 @@
 """The Python that tests run in, with real virtualenv and pip, and a folder of wheels as index."""
 
 import asyncio
+import hashlib
 import os
 import site
 import subprocess
@@ -32,6 +33,7 @@ def write_wheel(project, name, version, files):
     with zipfile.ZipFile(path, "w") as wheel:
         for file, text in files.items():
             wheel.writestr(file, text)
+    return path
 
 
 def release(project, version):
@@ -54,9 +56,11 @@ def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness
     release(project, "1.0")
     release(project, "2.0")
     project.write("constraints/default.txt", "nox-tiers-sample==1.0\n")
+    hashed = hashlib.sha256(write_wheel(project, "hashed", "1", {}).read_bytes()).hexdigest()
+    project.write("needs.txt", f"nox-tiers-sample\nhashed==1 --hash=sha256:{hashed}")
     project.declare("""
         l2 = Tier("l2")
-        default = Environment("default", install=["--find-links", "wheels", "nox-tiers-sample"],
+        default = Environment("default", install=["--find-links", "wheels", "-r", "needs.txt"],
                               constraints="constraints/default.txt")
         host = Environment("host", system=True)
         own = Suite("own", paths=["tests/test_a.py"])

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 from nox_tiers.errors import UserError
-from nox_tiers.host.environments import installer, own_wheel, pythons
+from nox_tiers.host.environments import freshness, installer, own_wheel, pythons
 from nox_tiers.host.environments.failures import failed_step
-from nox_tiers.host.environments.freshness import has_an_unpinned_archive
+from nox_tiers.host.environments.freshness import has_a_moved_branch, has_an_unpinned_archive
 from nox_tiers.host.environments.install_inputs import Inputs
 from nox_tiers.host.environments.installed import Distribution
 from nox_tiers.host.environments.interpreter import Python
@@ -135,6 +135,13 @@ def test_only_what_has_changed_is_installed_again(agent, tmp_path):
     assert list(tmp_path.glob("project/.nox-tiers/envs/default/*-*")) == [agent.environment]
 
 
+def test_a_build_that_was_copied_with_its_checkout_is_not_used(agent, tmp_path):
+    agent.job(PROJECT, EDITABLE)
+    shutil.copytree(tmp_path / "project", tmp_path / "copy")
+    assert agent.job({"engine/code": "two"}, EDITABLE, "copy") == (["installing"], "two")
+    assert agent.job({}, EDITABLE) == ([], "one")
+
+
 def test_a_second_checkout_installs_nothing_but_its_own_code(agent, in_ci, tmp_path):
     assert agent.job(PROJECT, checkout="a") == (["installing"], "one")
     assert agent.environment.is_relative_to(tmp_path / "cache")
@@ -223,6 +230,25 @@ def test_a_branch_that_only_a_package_requires_is_followed_too(agent, tmp_path):
     assert agent.job()[0] == []
     commit()
     assert agent.job()[0] == ["installing"]
+
+
+@pytest.mark.parametrize(
+    ("named", "locked", "is_asked"),
+    [("main", "", False), ("v1", "", True), ("v1", "old", False), ("v1", "another", True)],
+)
+def test_git_is_asked_about_a_branch_unless_it_is_named_or_locked(
+    tmp_path, monkeypatch, named, locked, is_asked
+):
+    monkeypatch.setattr(freshness, "git", lambda *_: "new refs/heads/main")
+    url = "https://host.invalid/lib"
+    inputs = Inputs(words=[f"a @ git+https://me:word@host.invalid/lib@{named}#subdirectory=a"])
+    if locked:
+        lock = f'[[package]]\nname = "b"\nsource = {{ git = "{url}?rev=main#{locked}" }}'
+        (tmp_path / "uv.lock").write_text(lock)
+        inputs.lock = UvLock(EnvironmentSpec("default", lock="uv.lock"), tmp_path)
+    source = {"vcs": "git", "requested_revision": "main", "commit_id": "old"}
+    package = Distribution("b", "1", tmp_path, {"url": url, "vcs_info": source})
+    assert has_a_moved_branch([package], inputs, tmp_path) == is_asked
 
 
 @pytest.mark.parametrize("pins", ["", "a<3", "b==1"])

@@ -57,7 +57,7 @@ def packages_digest(spec: EnvironmentSpec, root: Path, inputs: Inputs, python: P
         [_state_of_offered(file, root) for file in inputs.offered],
         [_stated_needs(folder) for folder in projects],
         remote,
-        [_commits_at(url, unquote(revision), root) for url, revision in branches],
+        [_commits_at(url, revision, root) for url, revision in branches],
     ]
     return digest_of(facts)
 
@@ -66,12 +66,17 @@ def has_a_moved_branch(installed: Iterable[Distribution], inputs: Inputs, root: 
     """Return whether a package that another one requires from a git branch is behind that branch.
 
     The branches that pip's arguments name are left out, since `packages_digest` follows those.
+    So are the commits that a lock pins.
     """
-    named = tuple(url.rpartition("@")[2] for url, _ in _git_urls_in(inputs.words))
-    for distribution in installed:
-        url, source = distribution.origin.get("url", ""), distribution.origin.get("vcs_info", {})
-        if source.get("vcs") == "git" and not url.endswith(named):
-            commits = _commits_at(url, source.get("requested_revision") or "", root)
+    named = {(_PASSWORD.sub("", url), revision) for url, revision in _git_urls_in(inputs.words)}
+    locked = inputs.lock.commits if inputs.lock else set()
+    for package in installed:
+        source = package.origin.get("vcs_info", {})
+        if source.get("vcs") != "git" or source["commit_id"] in locked:
+            continue
+        url, revision = package.origin["url"], source.get("requested_revision") or ""
+        if (_PASSWORD.sub("", url), revision) not in named:
+            commits = _commits_at(url, revision, root)
             if commits and source["commit_id"] not in commits:
                 return True
     return False
@@ -159,7 +164,8 @@ def _remote_lines(address: str, being_read: tuple[str, ...] = ()) -> list[str]:
 
 def _git_urls_in(words: Iterable[str]) -> list[tuple[str, str]]:
     """Return each git URL among pip's arguments, with its revision."""
-    return sorted({url for word in words for url in _GIT_URL.findall(word)})
+    found = (match for word in words for match in _GIT_URL.findall(word))
+    return sorted({(url, unquote(revision)) for url, revision in found})
 
 
 def _commits_at(url: str, revision: str, root: Path) -> str:

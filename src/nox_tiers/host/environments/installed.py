@@ -31,6 +31,14 @@ class Distribution(NamedTuple):
     def is_local_project(self) -> bool:
         return "dir_info" in self.origin
 
+    @property
+    def fingerprint(self) -> str:
+        """A digest of its list of files.
+
+        A version is not enough: `pip install .` replaces an editable project with a copy of it.
+        """
+        return digest_of([self.metadata.name, content_of(self.metadata / "RECORD"), self.origin])
+
 
 def distributions_in(environment: Path) -> list[Distribution]:
     return _distributions_under(environment.glob("lib/*/site-packages"))
@@ -74,14 +82,7 @@ def versions_in(environment: Path) -> dict[str, str]:
 
 
 def fingerprints_in(environment: Path) -> dict[str, str]:
-    """Return a digest of each distribution's list of files, by its name.
-
-    A version is not enough: `pip install .` replaces an editable project with a copy of it.
-    """
-    return {
-        name: digest_of([metadata.name, content_of(metadata / "RECORD"), origin])
-        for name, _, metadata, origin in distributions_in(environment)
-    }
+    return {package.name: package.fingerprint for package in distributions_in(environment)}
 
 
 def canonical(name: str) -> str:

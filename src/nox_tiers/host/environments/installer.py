@@ -19,6 +19,7 @@ from nox_tiers.host.environments import freshness, install_inputs, own_wheel, py
 from nox_tiers.host.environments.failures import shows_machine_trouble
 from nox_tiers.host.environments.install_inputs import Inputs
 from nox_tiers.host.environments.installed import (
+    Distribution,
     distributions_in,
     fingerprints_in,
     needs_of_projects,
@@ -67,6 +68,7 @@ class _Candidate:
 
     folder: Path
     stamp: _Stamp
+    packages: list[Distribution]
     has_old_projects: bool
     has_old_nox_tiers: bool
     added: list[str]  # A script or a person has installed these packages since.
@@ -112,6 +114,8 @@ class Installer:
 
     def _key(self, inputs: Inputs) -> str:
         facts = [freshness.packages_digest(self.spec, self.root, inputs, self.python)]
+        # In a copy of a build, programs such as bin/pytest would still start the original's Python.
+        facts.append(str(self.store.home.resolve()))
         if self._is_in_container:  # What one image compiled may not run with another's libraries.
             facts += [content_of(Path(file)) for file in _SYSTEM_PACKAGES]
         return digest_of(facts)[:12]
@@ -137,14 +141,13 @@ class Installer:
         """Compare a build with what is wanted now. Return None if it is of no use any more."""
         if self.rebuilds and folder not in _built_by_this_call:
             return None
-        stamp, installed = _stamp_in(folder), fingerprints_in(folder)
+        stamp, packages = _stamp_in(folder), distributions_in(folder)
+        installed = {package.name: package.fingerprint for package in packages}
         if not stamp or not stamp.distributions.items() <= installed.items():
             return None
         if not self._has_our_python(folder):
             return None
-        if not inputs.lock and freshness.has_a_moved_branch(
-            distributions_in(folder), inputs, self.root
-        ):
+        if freshness.has_a_moved_branch(packages, inputs, self.root):
             return None
         has_old_projects = (
             stamp.reads is None
@@ -152,7 +155,8 @@ class Installer:
             or not all(map(BuildReads.are_unchanged, stamp.reads, inputs.projects))
         )
         added = sorted(installed.keys() - stamp.distributions.keys())
-        return _Candidate(folder, stamp, has_old_projects, own_wheel.digest() != stamp.own, added)
+        has_old_nox_tiers = own_wheel.digest() != stamp.own
+        return _Candidate(folder, stamp, packages, has_old_projects, has_old_nox_tiers, added)
 
     async def _is_stale(self, candidate: _Candidate, inputs: Inputs) -> bool:
         """Return whether a fresh install may take other releases. Only a job in CI asks.
@@ -161,9 +165,8 @@ class Installer:
         """
         if not (is_in_ci() or self._is_in_container):
             return False
-        present = await in_thread(partial(distributions_in, candidate.folder))
         undeclared = {*candidate.added, *candidate.stamp.seeds}
-        installed = [package for package in present if package.name not in undeclared]
+        installed = [package for package in candidate.packages if package.name not in undeclared]
         unpinned = freshness.unpinned_among(installed, inputs)
         is_old = abs(time.time() - candidate.stamp.built) > _GREATEST_AGE
         if is_old and (unpinned or freshness.has_an_unpinned_archive(installed, inputs)):

@@ -18,13 +18,16 @@ from nox_tiers.host.environments.uv_lock import OVERRIDING_VARIABLES, UvLock, fi
 from nox_tiers.run.executors.background import in_thread
 from nox_tiers.wording import listing
 
+# If one requirement has a hash, pip wants one for all, and the checkout and our own requirements
+# have none. With this, pip still checks each hash that is given.
+PIP_VARIABLES = {"PIP_NO_REQUIRE_HASHES": "1"}
 _NO_PIP = """#!/bin/sh
 echo "This environment was built by uv, and has no pip. Use 'uv pip' instead." >&2
 exit 1
 """
 _DO_NOT_FIT = (
-    "What nox-tiers needs, and any install=, must fit the locked versions. Raise the one that is "
-    "in the way, with `uv lock --upgrade-package NAME`."
+    "Check any install=. That, and what nox-tiers needs, must fit the locked versions. If one of "
+    "those is in the way, raise it with `uv lock --upgrade-package NAME`."
 )
 
 
@@ -78,7 +81,7 @@ class Pip:
         remedy = (
             "Check its install=, and the index that pip uses. If it has pins, try `nox -s lock`."
         )
-        await self._run(InstallCommand(argv, self._log, remedy))
+        await self._run(InstallCommand(argv, self._log, remedy, PIP_VARIABLES))
 
 
 def virtualenv_command(python: Python, folder: Path) -> list[str]:

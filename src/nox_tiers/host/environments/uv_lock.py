@@ -51,16 +51,22 @@ class UvLock:
         self.folders = [self.file.parent, *members, *self.not_editable.values()]
         self.archives = list(self._paths("path").values())
         # These archives are on the web, and the lock has a hash of each.
-        self.urls = [url for package in packages if (url := table(package, "source").get("url"))]
+        self.urls = [url for _, url in self._sources("url")]
+        self.commits = {url.rpartition("#")[2] for _, url in self._sources("git")}
         # If the noxfile belongs to one member of a workspace, that member is the one to test.
         self.project = root if root in members else self.file.parent
 
-    def _paths(self, kind: str) -> dict[str, Path]:
-        return {
-            package["name"]: Path(os.path.normpath(self.file.parent / str(place)))
+    def _sources(self, kind: str) -> list[tuple[str, str]]:
+        """Return the name and the path or URL of each package that has this kind of source."""
+        return [
+            (package["name"], str(place))
             for package in self._packages
             if (place := table(package, "source").get(kind))
-        }
+        ]
+
+    def _paths(self, kind: str) -> dict[str, Path]:
+        places = self._sources(kind)
+        return {name: Path(os.path.normpath(self.file.parent / place)) for name, place in places}
 
     def pins(self) -> list[tuple[str, str]]:
         """Return each locked name and version, of any group. A name may have several versions."""
