@@ -19,6 +19,7 @@ from nox_tiers.host.environments.freshness import has_a_moved_branch, has_an_unp
 from nox_tiers.host.environments.install_inputs import Inputs
 from nox_tiers.host.environments.installed import Distribution
 from nox_tiers.host.environments.interpreter import Python
+from nox_tiers.host.environments.package_tools import Uv
 from nox_tiers.host.environments.store import Store
 from nox_tiers.host.environments.uv_lock import UvLock
 from nox_tiers.project.specs import EnvironmentSpec
@@ -329,6 +330,26 @@ def test_a_lock_pins_the_archives_that_it_names(tmp_path):
     for source, is_unpinned in ((url, False), ("https://host.invalid/other.zip", True)):
         package = Distribution("a", "1", tmp_path, {"url": source, "archive_info": {}})
         assert has_an_unpinned_archive([package], inputs) == is_unpinned
+
+
+def test_uv_is_told_of_an_editable_project_in_a_file_so_that_it_builds_it(agent, monkeypatch):
+    commands = []
+
+    async def record(_, arguments, remedy):
+        commands.append(arguments)
+        if "--constraint" in str(arguments):
+            raise UserError("stop here")
+
+    async def create(tool, python):
+        (tool._folder / "bin").mkdir()
+
+    monkeypatch.setattr(UvLock, "check", lambda *_: None)
+    monkeypatch.setattr(Uv, "create", create)
+    monkeypatch.setattr(Uv, "_uv", record)
+    spec = EnvironmentSpec("default", lock="uv.lock", install=("-r", "more.txt"))
+    with pytest.raises(UserError, match="stop here"):
+        agent.job(PROJECT | {"uv.lock": "", "more.txt": "-e ./engine"}, spec)
+    assert f"--editable={agent._root / 'engine'}" in commands[-1]
 
 
 def test_a_project_whose_requirements_cannot_be_read_is_never_merely_updated(agent):

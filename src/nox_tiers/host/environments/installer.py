@@ -269,8 +269,9 @@ class Installer:
         self, tool: Pip, inputs: Inputs, *, only_projects: bool
     ) -> list[BuildReads]:
         """Install the declared requirements, and return what the local projects' builds read."""
+        editable = [path for path, is_editable in inputs.projects.items() if is_editable]
         async with AsyncExitStack() as stack:
-            if any(inputs.projects.values()):  # An editable project is built in the checkout.
+            if editable:  # An editable project is built in the checkout.
                 waiting = (
                     f"the environment {self.spec.name} waits while another one builds the project"
                 )
@@ -281,6 +282,10 @@ class Installer:
             arguments = install_inputs.arguments_with_copies(
                 self.spec, self.root, builds.copies, builds.scratch
             )
+            if inputs.lock:
+                # uv takes a project from its cache, unless the command line itself names it.
+                added = [path for path in editable if path not in inputs.lock.editable.values()]
+                arguments += [f"--editable={path}" for path in added]
             await in_thread(builds.watch)
             await tool.install_declared(arguments, builds.copies, only_projects=only_projects)
             return await in_thread(builds.finish)
