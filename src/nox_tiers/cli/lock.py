@@ -20,7 +20,11 @@ from nox_tiers.host.environments.failures import failed_step
 from nox_tiers.host.environments.install_inputs import pip_arguments
 from nox_tiers.host.environments.installed import canonical
 from nox_tiers.host.environments.interpreter import Python
-from nox_tiers.host.environments.package_tools import PIP_VARIABLES, virtualenv_command
+from nox_tiers.host.environments.package_tools import (
+    PIP_DESTINATIONS,
+    PIP_VARIABLES,
+    virtualenv_command,
+)
 from nox_tiers.host.environments.pythons import python_for
 from nox_tiers.project.specs import OLDEST_PYTHON, EnvironmentSpec, Project
 from nox_tiers.results.terminal.summary import shown_path
@@ -106,6 +110,7 @@ def _back_up_if_not_ours(file: Path, root: Path) -> None:
 
 def _resolve(name: str, wanted: list[str], python: Python, root: Path) -> Pins:
     """Resolve these arguments of pip in a scratch virtualenv."""
+    env = {name: os.environ[name] for name in os.environ.keys() - PIP_DESTINATIONS}
     with tempfile.TemporaryDirectory(prefix="nox-tiers-") as folder:
         scratch = Path(folder)
         pip = [str(scratch / "bin" / "python"), "-m", "pip", "install", "--quiet"]
@@ -117,7 +122,7 @@ def _resolve(name: str, wanted: list[str], python: Python, root: Path) -> Pins:
             process = subprocess.run(
                 command,
                 cwd=root,
-                env=os.environ | PIP_VARIABLES,
+                env=env | PIP_VARIABLES,
                 capture_output=True,
                 text=True,
                 errors="replace",

@@ -69,6 +69,7 @@ def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness
     body = "import nox_tiers_sample; note(version=nox_tiers_sample.V)"
     witness.write("tests/test_a.py", test_own=("", body))
     witness.write("tests/test_b.py", test_outer="")
+    project.env |= {"PIP_TARGET": str(project.scratch / "elsewhere"), "PIP_USER": "1"}
     assert_passed(quick_tool(project, "lock"))
     [by_hand] = project.root.glob(".nox-tiers/default.txt.*")
     assert by_hand.read_text() == "nox-tiers-sample==1.0\n"
@@ -79,6 +80,7 @@ def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness
     release(project, "3.0")  # only the pins keep this one out
     run = quick_run(project)
     assert_passed(run)
+    assert not (project.scratch / "elsewhere").exists()
     assert run.output.count("installing the environment") == 1
     seen = witness.take_by_name()
     assert seen["test_own"].python != sys.prefix
@@ -86,7 +88,8 @@ def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness
     assert seen["test_outer"].python == sys.prefix
 
     async def run_step(step):
-        subprocess.run(step.argv, cwd=project.root, env=project.env, check=True)
+        env = {name: project.env[name] for name in project.env.keys() - step.unset}
+        subprocess.run(step.argv, cwd=project.root, env=env | step.env, check=True)
 
     pip = Pip(Path(seen["test_own"].python), project.scratch / "log", run_step)
     unpinned = ["--find-links", "wheels", "nox-tiers-sample"]

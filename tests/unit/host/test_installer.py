@@ -136,6 +136,13 @@ def test_only_what_has_changed_is_installed_again(agent, tmp_path):
     assert list(tmp_path.glob("project/.nox-tiers/envs/default/*-*")) == [agent.environment]
 
 
+def test_a_build_without_dependencies_is_not_reused_by_a_run_that_wants_them(agent, monkeypatch):
+    monkeypatch.setenv("PIP_NO_DEPS", "1")
+    agent.job(PROJECT)
+    monkeypatch.delenv("PIP_NO_DEPS")
+    assert agent.job()[0] == ["installing"]
+
+
 def test_a_build_that_was_copied_with_its_checkout_is_not_used(agent, tmp_path):
     agent.job(PROJECT, EDITABLE)
     shutil.copytree(tmp_path / "project", tmp_path / "copy")

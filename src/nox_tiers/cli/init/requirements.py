@@ -89,7 +89,7 @@ def _lock_for(root: Path) -> str | None:
     if (root / "uv.lock").is_file():
         return "uv.lock"
     for folder in root.parents:
-        if os.path.isfile(folder / "uv.lock") and Package(folder).section("tool.uv.workspace"):  # noqa: PTH113
+        if (folder / "uv.lock").is_file() and Package(folder).section("tool.uv.workspace"):
             lock = os.path.relpath(folder / "uv.lock", root)
             is_member = UvLock(EnvironmentSpec("default", lock=lock), root).project == root
             return lock if is_member else None

@@ -30,7 +30,11 @@ from nox_tiers.project.git import git
 from nox_tiers.project.specs import EnvironmentSpec
 from nox_tiers.results.conditions import digest_of
 
-_INDEX_VARIABLES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_PRE")
+# These variables change which packages pip chooses.
+_PIP_CHOICES = (
+    *("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_PRE"),
+    *("PIP_NO_DEPS", "PIP_NO_BINARY", "PIP_ONLY_BINARY"),
+)
 _PASSWORD = re.compile(r"(?<=://)[^/\s]+@")
 # The revision follows an "@" in the path. An "@" before the path ends a user's name.
 _GIT_URL = re.compile(r"git\+(\w+://[^/\s]*/[^\s#;@]*)(?:@([^\s#;]+))?")
@@ -44,7 +48,7 @@ def packages_digest(spec: EnvironmentSpec, root: Path, inputs: Inputs, python: P
 
     When it changes, a new environment is built. Another checkout of the same files gives the same.
     """
-    words = [*inputs.words, *(os.environ.get(name, "") for name in _INDEX_VARIABLES)]
+    words = [*inputs.words, *(os.environ.get(name, "") for name in _PIP_CHOICES)]
     projects = inputs.lock.folders if inputs.lock else inputs.projects
     remote = [line for address in inputs.remote_lists for line in _remote_lines(address)]
     branches = _git_urls_in([*inputs.words, *remote])

@@ -18,9 +18,14 @@ from nox_tiers.host.environments.uv_lock import OVERRIDING_VARIABLES, UvLock, fi
 from nox_tiers.run.executors.background import in_thread
 from nox_tiers.wording import listing
 
-# If one requirement has a hash, pip wants one for all, and the checkout and our own requirements
-# have none. With this, pip still checks each hash that is given.
-PIP_VARIABLES = {"PIP_NO_REQUIRE_HASHES": "1"}
+PIP_VARIABLES = {
+    # If one requirement has a hash, pip wants one for all, and the checkout and our own
+    # requirements have none. With this, pip still checks each hash that is given.
+    "PIP_NO_REQUIRE_HASHES": "1",
+    "PIP_USER": "0",  # A user's settings may say otherwise, which a virtualenv refuses.
+}
+# With these variables, pip would install somewhere else, and leave the environment empty.
+PIP_DESTINATIONS = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON")
 _NO_PIP = """#!/bin/sh
 echo "This environment was built by uv, and has no pip. Use 'uv pip' instead." >&2
 exit 1
@@ -81,7 +86,7 @@ class Pip:
         remedy = (
             "Check its install=, and the index that pip uses. If it has pins, try `nox -s lock`."
         )
-        await self._run(InstallCommand(argv, self._log, remedy, PIP_VARIABLES))
+        await self._run(InstallCommand(argv, self._log, remedy, PIP_VARIABLES, PIP_DESTINATIONS))
 
 
 def virtualenv_command(python: Python, folder: Path) -> list[str]:
