@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +24,6 @@ from nox_tiers.project.specs import (
 )
 
 _FILTER = re.compile(r"-(?P<switches>[xsvql]*)(?P<option>[km])=?(?P<value>.*)", re.DOTALL)
-_MAXFAIL = re.compile(r"(?<!\S)(?:-[svql]*x[xsvql]*|--exitfirst|--maxfail[= ](\d+))(?!\S)")
 
 
 def with_included(name: str, declared: Mapping[str, TierSpec | SuiteSpec]) -> list[str]:
@@ -205,9 +205,22 @@ def command_manifest(job: Job, part: Part, pytest_args: Sequence[str]) -> Manife
     shard = sum(job.label(part).encode(errors="replace"))
     reruns = Reruns(job.tier.reruns, job.tier.only_rerun)
     test = Test(job.label(part), job.suite.name, demand, reruns=reruns, hashed_shard=shard)
-    args = split_filters([*job.tier.args, *job.suite.args, *pytest_args])[0]
-    limits = [int(count or 1) for count in _MAXFAIL.findall(" ".join(args))]
-    words = ({"--quiet": "-q", "--verbose": "-v"}.get(word, word) for word in args)
-    switches = "".join(word for word in words if re.fullmatch(r"-[xsvql]+", word))
-    verbosity = switches.count("v") - switches.count("q")
-    return Manifest((test,), maxfail=limits[-1] if limits else 0, verbosity=verbosity)
+    options = _options_for_commands([*job.tier.args, *job.suite.args, *pytest_args])
+    return Manifest((test,), maxfail=options.maxfail, verbosity=options.verbose - options.quiet)
+
+
+def _options_for_commands(args: Sequence[str]) -> argparse.Namespace:
+    """Read -x, --maxfail, -q and -v as pytest would, and pass over all other arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--maxfail", type=int, default=0)
+    parser.add_argument("-x", "--exitfirst", dest="maxfail", action="store_const", const=1)
+    parser.add_argument("-q", "--quiet", action="count", default=0)
+    parser.add_argument("-v", "--verbose", action="count", default=0)
+    parser.add_argument("--verbosity", dest="verbose", type=int)
+    # pytest's other short options may share a word with those, as in -qra.
+    parser.add_argument("-s", "-l", action="store_true")
+    parser.add_argument("-c", "-k", "-m", "-n", "-o", "-p", "-r", "-W")
+    try:
+        return parser.parse_known_args(args)[0]
+    except argparse.ArgumentError:
+        return parser.parse_args([])

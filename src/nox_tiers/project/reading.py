@@ -244,6 +244,7 @@ def _told_apart(part: specs.PartSpec, parts: list[specs.PartSpec]) -> specs.Part
     """Add a digest to an unnamed command's name, if a different command has got the same name."""
     assert isinstance(part, specs.CommandSpec)
     commands = (other for other in parts if isinstance(other, specs.CommandSpec))
-    if not any(other.name == part.name and other.run != part.run for other in commands):
+    if not any(other.name == part.name and other != part for other in commands):
         return part
-    return dataclasses.replace(part, name=f"{part.name}~{digest(part.run)[:8]}")
+    differences = part.run, part.cwd, sorted(part.env.items())
+    return dataclasses.replace(part, name=f"{part.name}~{digest(differences)[:8]}")

@@ -16,7 +16,7 @@ from nox_tiers.secrets.hiding import selectable_path
 from nox_tiers.wording import CAPTURED
 
 # With no terminal, pdb reads the end of its input and quits. Newer Pythons then exit pytest.
-_DEBUGGER_QUIT = re.compile(r"\bBdbQuit$|\bExit: Quitting debugger$", re.MULTILINE)
+_DEBUGGER_QUIT = re.compile(r"\bbdb\.BdbQuit$|\bExit: Quitting debugger$", re.MULTILINE)
 
 
 def quote(word: str) -> str:

@@ -17,8 +17,8 @@ from nox_tiers.run.worker import WorkerProcess
 # of their modes notice that the port is taken. In others, the ranks join whichever job has it.
 _LAUNCHER = re.compile(
     r"\baccelerate(?:\s+|-|\.commands\.)launch\b"
-    r"|(?:^|[;&|(])\s*(?:\w+=\S*\s+)*(?:\S*/bin/)?deepspeed\s",
-    re.MULTILINE,
+    # The word may also name a package or a folder, but then no script or option follows as a rule.
+    r"""|(?:(?<![\w./=-])|/bin/)deepspeed\s+(?:[-$"'\\]|\S+\.py\b)"""
 )
 _PORT_OPTION = re.compile(r"--(?:main[-_]process|master)[-_]port\b")
 

@@ -217,6 +217,11 @@ def test_a_path_may_be_missing_only_if_its_own_suite_has_a_setup(project, field)
         load(project, f'other = Suite("other", {field})\n{with_setup}')
 
 
+def test_one_command_in_two_folders_is_two_tests(project):
+    loaded = load(project, 's = Suite("s", parts=[Command("pwd"), Command("pwd", cwd="tests")])')
+    assert len({part.name for part in loaded.suites["s"].parts}) == 2
+
+
 def test_declarations_are_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         Tier("l2").budget = "1m"

@@ -76,4 +76,5 @@ def test_a_breakpoint_at_the_end_of_a_function_is_shown_by_its_place():
 
 
 def test_a_test_that_only_prints_the_debuggers_name_is_an_ordinary_failure():
+    assert "prompt" not in text_of(message="E   AssertionError: no BdbQuit")
     assert "prompt" not in text_of(message="E   assert 0\n\n--- Captured stdout ---\nbdb.BdbQuit")

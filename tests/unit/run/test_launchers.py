@@ -33,6 +33,9 @@ def test_torchrun_gets_a_port_unless_it_has_one_or_finds_one(torch, given, port)
         ("accelerate launch --num_processes 2 train.py", True),
         ("python -m accelerate.commands.launch train.py", True),
         ("cd x && DEBUG=1 deepspeed train.py", True),
+        ("timeout 600 uv run deepspeed --num_gpus 2 train.py", True),
+        ("if true; then bash -c '.venv/bin/deepspeed \"$SCRIPT\"'; fi", True),
+        ("pytest tests/deepspeed -x", False),
         ("accelerate launch --main_process_port 0 a.py; accelerate-launch b.py", True),
         ("accelerate launch --main_process_port $MASTER_PORT train.py", False),
         ("deepspeed --master_port=$MASTER_PORT train.py", False),
@@ -65,7 +68,17 @@ def test_accelerates_own_words_for_a_taken_port_are_known():
 
 
 @pytest.mark.parametrize(
-    ("args", "level"), [(["-xq"], -1), (["--quiet", "-q"], -2), (["-q", "-v"], 0), (["-kq"], 0)]
+    ("args", "level"),
+    [
+        (["-xq"], -1),
+        (["--quiet", "-q"], -2),
+        (["-q", "-v"], 0),
+        (["-kq"], 0),
+        (["-qra", "--runslow", "-n", "2"], -1),
+        (["-rq"], 0),
+        (["--verbosity=-1"], -1),
+        (["--maxfail=many"], 0),
+    ],
 )
 def test_a_command_is_as_quiet_as_pytest_would_be(args, level):
     [verbosity] = only(Verbosity, run_of("true", pytest_args=tuple(args)).play(e.Tick(RAM)))
