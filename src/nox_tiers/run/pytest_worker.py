@@ -29,6 +29,7 @@ from nox_tiers.run.worker import WorkerProcess
 
 _SESSION_FINISH_SECONDS = 300.0  # Plugins get this long for their last hooks, as to save coverage.
 _QUICK_FIXTURE_SECONDS = 1.0  # Session fixtures this quick are cheap to set up in a new worker.
+_PYTEST_WAS_STOPPED = 2  # This is pytest's exit status after `quit` in its debugger.
 
 Phase = Literal["starting", "idle", "between tests", "testing", "tearing down", "finishing"]
 
@@ -314,6 +315,8 @@ class PytestWorker(WorkerProcess):
             after = f", after {self._last_test.test.id}" if self._last_test else ""
             message = f"worker {self.name} {how} {when}{after}\n{self.output}"
             self.dispatch.scoreboard.fault(message.strip())
+        elif self._shared.plan.request.debugging and self.pytest_status == _PYTEST_WAS_STOPPED:
+            self.dispatch.halt("Quitting debugger")  # It had opened for an import.
         elif not self.dispatch.stopped:  # In a part that has stopped, its tests will be not_run.
             self._died_before_tests(outcome, cause)
 

@@ -146,3 +146,11 @@ def test_workers_that_always_die_just_after_collecting_are_not_started_for_ever(
     for worker in ("gw0", "gw1"):
         run.says(worker, m.Ready(), Exited(-11))
     assert run.outcomes() == [("crashed", 2), ("crashed", 0)]
+
+
+def test_quitting_a_debugger_that_an_import_opened_ends_the_run_and_is_no_crash():
+    run = Run(plan_of(request={"serial": True, "debugging": True}))
+    run.collects(A)
+    commands = run.says("gw0", m.Collecting("tests/test_b.py", 0), m.Done(2, 1), Exited(0))
+    assert not only(c.Launch, commands)
+    assert run.outcomes() == [("not_run", 0)]
