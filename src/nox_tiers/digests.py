@@ -12,7 +12,7 @@ def digest(value: object) -> str:
 
 
 def file_digest(path: Path, *, as_git: bool = False) -> str:
-    """Return the SHA-256 of a file's content, or else the SHA-1 by which git knows it."""
+    """Return the SHA-256 of a file's content. With `as_git`, return git's SHA-1 of it instead."""
     state = hashlib.sha256()
     if as_git:
         state = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)

@@ -34,6 +34,6 @@ def fresh_seeds() -> Seeds:
 def first_seeds() -> Seeds:
     """Return the seeds of an ordinary run, which stay the same for the life of this process.
 
-    A template can so be started with the right PYTHONHASHSEED before the run has been planned.
+    This lets a template start with the right PYTHONHASHSEED before the run has been planned.
     """
     return fresh_seeds()

@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, most: int = 300) -> str:
-    """Return the text on one printable line. Over `most` characters, its middle is cut out."""
+    """Return the text on one printable line, without its middle if it is longer than `most`."""
     if len(text) > most:  # Hide secrets first, because one that is cut in two cannot be found.
         text = known_secrets().hide_whole_values(text)
     if len(text) > most:

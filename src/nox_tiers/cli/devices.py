@@ -23,7 +23,8 @@ def main(call: Call) -> int:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="try masks, memory and leases on the free devices; print a report for a bug ticket",
+        help="test that device masks, memory readings and leases work on the free devices, and "
+        "print a report that you can attach to a bug ticket",
     )
     parser.add_cluster()
     options = parser.parse_args(call.arguments)

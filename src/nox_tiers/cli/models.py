@@ -34,7 +34,10 @@ def main(call: Call) -> int:
         help="check every file's hash; with --fetch, replace damaged ones",
     )
     parser.add_argument(
-        "--environment", metavar="NAME", default="default", help="the environment that runs recipes"
+        "--environment",
+        metavar="NAME",
+        default="default",
+        help="the environment in which a model's build= recipe runs",
     )
     parser.add_json()
     options = parser.parse_intermixed_args(call.arguments)

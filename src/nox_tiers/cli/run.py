@@ -194,7 +194,7 @@ def _final_result(plan: Plan, execution: Execution, checkout: Checkout) -> Resul
 
 
 def _dead_quarantines(plan: Plan, execution: Execution) -> Iterator[str]:
-    """Yield a note for each quarantine that matches no test, unless only some tests were wanted."""
+    """Yield a note for each quarantine that matches no test. A narrowed run cannot tell."""
     request = plan.request
     wants_only_some = is_narrowed(request) or request.suites or request.shard.total > 1
     if not plan.project.quarantines or wants_only_some or plan.last_failed or plan.replay:

@@ -57,7 +57,8 @@ def register_sessions(prefix: str) -> None:
         entries = list(_entries(project))
         ours.update(prefix + entry.name for entry in entries)
         _check_clashes(project, entries, prefix)
-        # nox's --python would drop our sessions before they could object.
+        # Check for --python now. nox would filter our sessions out for it, so they would never get
+        # to refuse it themselves.
         asked = _command_line()
         if asked and not asked.list_sessions and ours.intersection(asked.sessions or ()):
             _refuse_python_options(asked, project, prefix)
@@ -89,7 +90,10 @@ def _command_line() -> Any:
 
 
 def _refuse_python_options(flags: Any, project: Project, prefix: str) -> None:
-    """Refuse nox's options that choose a Python. nox would name that Python, but not use it."""
+    """Refuse nox's options that choose a Python, such as --force-python.
+
+    nox would show that Python in its output, but the tests would still run in their Environment's.
+    """
     for option in ("force_python", "extra_python", "python"):
         if versions := getattr(flags, f"{option}s"):
             cells = [prefix + suite.name for suite in project.suites.values() if suite.cell_of]
@@ -107,7 +111,10 @@ def _refuse_python_options(flags: Any, project: Project, prefix: str) -> None:
 
 
 def _watch_for_breakdown(prefix: str) -> Breakdown | None:
-    """If this call is to write a build's pipeline or verdict, fail the build unless it does."""
+    """Return a guard if this call is to write a build's pipeline or verdict.
+
+    The guard fails the build if the call ends without having written it.
+    """
     if {"-l", "--list", "--list-sessions"}.intersection(sys.argv):
         return None
     if _is_asked_for(f"{prefix}pipeline"):
@@ -129,7 +136,9 @@ def _record_refusals(root: Path, prefix: str, ours: set[str], error: UserError) 
         return
     names = [asked.keywords] if asked.keywords else asked.sessions or nox.options.sessions
     if not names and value_given(asked.posargs, "--out"):
-        names = ["default"]  # The noxfile sets its default sessions further down.
+        # The noxfile may set its default sessions after register(), so their names are not known
+        # yet.
+        names = ["default"]
     tools = {prefix + name for name in TOOLS}
     if not (names := [name for name in names or () if name not in tools]):
         return
@@ -308,8 +317,9 @@ def _learn_secrets(project: Project, entry: _Entry, arguments: list[str]) -> Non
     secrets = known_secrets()
     secrets.learn_variables(os.environ)
     secrets.learn_arguments(arguments)
-    # `pipeline` refuses to print a known secret, and it never prints a suite's settings. If it knew
-    # a dummy among those, such as POSTGRES_PASSWORD=postgres, it would refuse the image "postgres".
+    # `pipeline` does not learn the project's secrets. It never prints a suite's settings, so it
+    # cannot leak them. And it refuses to print any known secret, so a dummy such as
+    # POSTGRES_PASSWORD=postgres would make it refuse the image "postgres".
     if entry.name != "pipeline":
         learn_from_project(secrets, project)
     logging.getLogger("nox").addFilter(_hide_secrets)

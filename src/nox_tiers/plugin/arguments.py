@@ -51,7 +51,11 @@ def expanded(root: Path, paths: Iterable[str]) -> list[str]:
 
 
 def _matches(root: Path, place: str) -> Iterator[str]:
-    """Yield a glob's matches that pytest can collect, or the path itself if none matches."""
+    """Yield the matches of a glob, or the path itself if it is no glob or matches nothing.
+
+    `conftest.py`, `__init__.py` and `__pycache__` are dropped. So are files other than Python's, if
+    the glob has no suffix, like `tests/*`.
+    """
     matches = []
     if is_glob(place) and not (root / place).exists():
         matches = sorted(glob.glob(place, root_dir=root, recursive=True))  # noqa: PTH207

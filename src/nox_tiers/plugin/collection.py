@@ -39,17 +39,20 @@ class Collection:
         self.passed_over: dict[str, None] = {}  # These files and folders were not imported.
         # These are the reports of the collectors that failed or skipped themselves.
         self.problems: dict[str, pytest.CollectReport] = {}
-        # The import of these problems called pytest.exit or was interrupted.
+        # These collectors called pytest.exit or were interrupted as they were imported.
         self.exited: set[str] = set()
-        self.failures = 0  # pytest adds as many to session.testsfailed.
+        # This counts the failed collect reports, which pytest also counts in session.testsfailed.
+        self.failures = 0
         # Test modules set these variables as they were imported.
         self.import_env: dict[str, str] = {}
         self.import_seconds: dict[str, float] = {}
 
     def by_identity(self, selected: list[pytest.Item]) -> dict[str, pytest.Item]:
-        """Return the selected items, in their order, by the names that all processes agree on.
+        """Return the selected items in their order, each under its identity.
 
-        Items with equal ids are numbered in the order in which they were collected.
+        An identity is the name by which all processes know a test. It is the test's id, with a
+        number added if several items share that id. They are numbered in the order of collection,
+        deselected items included, so that the numbers do not depend on the selection.
         """
         # A hook may add items, or list one twice.
         unseen = set(self.items)
@@ -96,7 +99,11 @@ class Collection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        """Ignore the files beside a named path, for each of which pytest would make a node."""
+        """In a folder that pytest only passes through to reach a named path, ignore all else.
+
+        pytest would make a node for each file there, only to discard it. It never ignores the named
+        path itself.
+        """
         return collection_path.parent in self._on_the_way or None
 
     @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_make_collect_report")

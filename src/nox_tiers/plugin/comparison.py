@@ -47,7 +47,8 @@ def _difference(expected: Expected, here: Traits) -> str | None:
         return None
     if here.skip is not None:
         return "its skip condition is true only with the devices that it was given."
-    # A test with a devices mark simply runs if it is an xfail only with more devices than that.
+    # A difference in xfail matters, with one exception: a test that has a devices mark, and is an
+    # xfail only in the controller, simply runs here without the xfail.
     if here.xfail != in_controller.xfail and (here.xfail or not expected.marked):
         return "its xfail condition changes with the devices that it was given."
     if here.parameters != in_controller.parameters:
@@ -86,22 +87,26 @@ class ManifestComparison:
         """Return whether a skip or an xfail of this test must be confirmed with all devices."""
         if (expected := self._work.expected.get(task.identity)) is None:
             return False
-        # A skip that the controller foresaw needs no confirming. The exception is a test that skips
-        # only after its fixtures, and that is missing here, so that they cannot be set up.
+        # If the controller also found that the test skips, there is nothing to confirm. The
+        # exception is a test whose fixtures run before it skips, as in unittest: if this worker did
+        # not collect that test, its fixtures have not run.
         lacks_fixtures = expected.traits.skips_late and task.identity not in self._items
         if expected.traits.skip is not None and not lacks_fixtures:
             return False
         return not expected.marked
 
     def judge(self, task: Task, finished: Finished, *, skipped_in_part: bool) -> Finished:
-        """Return the result, marked as unconfirmed if this worker may have caused its skip or
-        xfail.
+        """Return the result, marked as unconfirmed if it is a skip or an xfail that needs checking.
+
+        This worker's share of the devices may have caused that outcome, so nox runs such a test
+        again with all devices.
         """
         if not self.needs_confirming(task):
             return finished
-        # Only a lenient xfail counts: under a strict one, a pass with all devices is a failure.
+        # An xfail is believed only if the controller saw a lenient xfail mark. Under a strict mark,
+        # the test might pass with all devices, and that would be a failure.
         foreseen = self._work.expected[task.identity].traits.xfail == "lenient"
-        # A test with a learned demand passed when it was measured.
+        # A test with a learned demand passed when it was measured, so its xfail is a surprise.
         foreseen &= self._work.auto != "learned"
         excused = (
             finished.outcome == "skipped"
@@ -117,7 +122,7 @@ class ManifestComparison:
         import_failed = any(
             report.failed and covers(name, task.identity) for name, report in self._problems.items()
         )
-        # A worker that sees all the devices has no excuse for a failed import.
+        # If this worker sees all the devices, a lack of them cannot be why the import failed.
         if import_failed and not self._work.fewer_devices:
             return finished
         if self.needs_confirming(task) or (
@@ -143,5 +148,5 @@ class ManifestComparison:
                 return f"{name} {did} only in its worker: {text_of(report)}\n{_MARK_IT}"
         return (
             f"its worker, which sees only its own devices, collected no such test. {_MARK_IT} "
-            "Or else keep its id free of values that differ between processes."
+            "If instead its id has a value that differs between processes, give it a fixed id."
         )

@@ -202,7 +202,8 @@ class Controller(PytestProcess):
         if order and isinstance(order.message, Work):
             finish = self._become_worker(session, order.message, items)
         else:
-            # This keeps plugins from taking one isolated file's tests for all that there are.
+            # Under `isolate`, each worker collects one file. Show the plugins all of the part's
+            # files, so that they do not mistake one file's tests for the whole suite.
             if manifest.files:
                 files = arguments.as_typed(self.run.root, manifest.files)
                 session.config.option.file_or_dir = files
@@ -219,8 +220,8 @@ class Controller(PytestProcess):
         """Return what collection has seen, or None if this process cannot become a worker."""
         if not self._hosts or self._order.only_files is not None:
             return None
-        # The worker's id would be `master`. That is no good beside the workers of other parts, nor
-        # for a project whose own `-n` means that its tests expect xdist.
+        # As a worker, this process would have the `worker_id` "master". That id would not be unique
+        # if other parts run too, and a project that gives `-n` expects real xdist workers.
         if self.run.several or self.asks_for_xdist:
             return None
         if self._role.was_asked or self._loop.mask.changed_by_imports():
@@ -338,14 +339,18 @@ class Controller(PytestProcess):
                 finish = event.message
             if not halted and (halted := bool(session.shouldfail or session.shouldstop)):
                 self.send(Halted(self.objection(session)))
-        # Plugins compare this number with the workers that finished, to see whether any data is
-        # missing.
+        # Plugins conclude that data is missing if fewer workers finished than `numprocesses` says.
+        # So make it the number that finished, plus one if a worker died or some tests did not run.
         missing = nodes.lost or not finish.complete
         session.config.option.numprocesses = max(1, nodes.finished + missing)
         return finish
 
     def _is_news(self, name: str, fields: dict[str, Any]) -> bool:
-        """Return False for a warning from collection, which each worker repeats. Count failures."""
+        """Return whether to pass a worker's event on to the plugins. Count any failure.
+
+        Each worker repeats the warnings that the controller gave as it collected. Those are
+        dropped.
+        """
         if name == "testreport":
             self.add_known_failures(fields["rep"].failed and not hasattr(fields["rep"], "wasxfail"))
         elif name == "warning_recorded" and fields["when"] != "runtest":

@@ -1,4 +1,7 @@
-"""Leaves to nox what pytest-cov would get wrong with the data of only one part."""
+"""Takes the coverage floor, and sometimes the reports, from pytest-cov and gives them to nox.
+
+pytest-cov has the data of only one part. cli/running/coverage.py joins the data of all parts.
+"""
 
 from __future__ import annotations
 

@@ -117,7 +117,10 @@ def _reruns(item: pytest.Item) -> Reruns:
 
 
 def _condition_is_true(item: pytest.Item) -> bool:
-    """Evaluate the `flaky` mark's condition. One that needs an exception is false after a crash."""
+    """Evaluate the `flaky` mark's condition, and return False if that raises.
+
+    A condition may refer to the test's exception, and after a crash there is none.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

@@ -19,7 +19,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 _WORDS = 624  # A Mersenne Twister's state has this many words, and is renewed after as many draws.
-_MOST_RENEWALS = 500  # A generator that has been renewed more often is simply left as it is.
+# After this many renewals we stop looking, and assume that the project has seeded the generator.
+_MOST_RENEWALS = 500
 
 
 def _python_follows(module: Any, seed: int) -> bool:

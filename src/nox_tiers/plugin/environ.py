@@ -113,7 +113,11 @@ class Reads:
         return None if self._copiers else frozenset(self._names)
 
     def among(self, own_names: Iterable[str]) -> frozenset[str]:
-        """Return which of these variables of ours were read. No library knows them in a copy."""
+        """Return which of these variables, all of them nox-tiers' own, collection may have read.
+
+        If the project's code has copied the whole environment, it may have read any of them. A copy
+        by an installed library does not count, since no library knows these variables.
+        """
         files = (getattr(sys.modules.get(package), "__file__", "") for package in self._copiers)
         by_project = any("-packages/" not in (file or "") for file in files)
         return frozenset(name for name in own_names if by_project or name in self._names)
@@ -167,7 +171,8 @@ def watching(on_stale: Callable[[StalePreload], None], reads: Reads) -> Iterator
             super().__delitem__(name)
 
         def setdefault(self, name: str, value: str) -> object:
-            # A preloaded module's default has taken the place of the project's.
+            # Under plain pytest this call would have come first and set the variable. Here a
+            # preloaded module has already set it, so the project's value would be lost.
             if name in _defaulted:
                 check(name, value)
             return super().setdefault(name, value)

@@ -14,7 +14,11 @@ from nox_tiers.host.processes import family
 
 
 class Leaks:
-    """Tells leaked processes from those of the session, which may outlive a test file."""
+    """Finds the processes that tests have left running.
+
+    A process is no leak if it belongs to the whole session: if it was running before the first
+    test, or a session or package fixture started it.
+    """
 
     def __init__(self) -> None:
         self._keeper = os.getppid()  # The keeper adopts every process that detaches itself.

@@ -23,7 +23,7 @@ class MaskGuard:
         self.problem: str | None = None  # This is set once a fixture has widened the mask.
 
     def expect(self, variables: Mapping[str, str]) -> None:
-        """Take the masks among these variables for the ones that the worker was given."""
+        """Record the masks among these variables as the ones that this worker was given."""
         self._given |= {name: variables[name] for name in MASKS if name in variables}
 
     def changed_by_imports(self) -> str | None:

@@ -52,8 +52,8 @@ class Narrowing:
         )
         if named:
             options.file_or_dir = arguments.as_typed(run.root, list(map(file_of, named)))
-            # The part may ignore this conftest because it cannot be imported. Otherwise collection
-            # will report the error.
+            # Ignore a conftest that fails to import here. Either the part excludes its folder, and
+            # the error does not matter, or collection will meet the error again and report it.
             with suppress(Exception, SystemExit, pytest.skip.Exception):
                 early_config.pytest_load_initial_conftests(early_config)
             options.file_or_dir = given

@@ -60,8 +60,10 @@ class Outcomes:
         self._fixture_seconds = 0.0  # This is spent on class and module fixtures.
         self._session_seconds = 0.0  # This is spent on package and session fixtures.
         self._reports: list[pytest.TestReport] = []
-        self._errors: list[str] = []  # These are all its exceptions, even those that it handled.
-        self._causes: list[tuple[pytest.TestReport, str]] = []  # Each has what `own_words` gave.
+        # These are the exceptions that the attempt raised, and those that led to them.
+        self._errors: list[str] = []
+        # This pairs each report that had an exception with the text that `own_words` found in it.
+        self._causes: list[tuple[pytest.TestReport, str]] = []
 
     def pytest_runtest_logstart(self) -> None:
         self._attempts += 1
@@ -85,7 +87,9 @@ class Outcomes:
             self._errors += traceback.format_exception_only(error)[-1:]
             error = error.__cause__ or error.__context__
         if call.excinfo and hasattr(item, "execution_count") and self._is_poisoned():
-            item.execution_count = sys.maxsize  # Any further attempt needs a new process.
+            # Make pytest-rerunfailures believe that no rerun is left, since any further attempt
+            # needs a new process.
+            item.execution_count = sys.maxsize
         report = yield
         if call.excinfo:  # For a unittest.TestCase, this has only just been set.
             self._causes.append((report, own_words(call.excinfo.value)))
@@ -161,7 +165,7 @@ class Outcomes:
 
     def _failed_of(self, cause: re.Pattern[str]) -> bool:
         """Return whether this cause explains the test's failure, and that of each subtest."""
-        # A server that the test started says only in the output what it died of.
+        # If a server that the test started has died, the cause is only in the captured output.
         last = self._reports[-1]
         if cause.search(fatal_errors(f"{last.capstdout}\n{last.capstderr}")):
             return True
@@ -186,7 +190,8 @@ def _failure_text(report: pytest.TestReport) -> str:
 def _listens_on_a_port() -> bool:
     """Return whether this worker or one of its descendants listens on any port.
 
-    If so, an earlier test of this worker may have taken the address, as it would under pytest.
+    If so, an "address already in use" may come from an earlier test of this same worker. Plain
+    pytest would fail in the same way, so the test gets no further attempt.
     """
     try:
         # Our parent is the keeper, which adopts orphans.

@@ -116,10 +116,10 @@ class Outputs:
 
     @contextmanager
     def keeping_unknown_files(self, config: pytest.Config) -> Iterator[None]:
-        """Keep a copy of each file that an unknown plugin writes as the session ends.
+        """Copy each report that an unknown plugin writes, before another part replaces it.
 
-        Any file that an option names, and that changes during the block, is taken for such a
-        report.
+        A file counts as such a report if one of pytest's options names it, and it changes during
+        the block, which lasts while the session ends.
         """
         given = [value for name, value in vars(config.option).items() if name not in _FORMATS]
         files = {_absolute(path) for path in given if path and isinstance(path, str | Path)}

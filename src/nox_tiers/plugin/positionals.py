@@ -15,7 +15,10 @@ import pytest
 
 
 class _Word(str):
-    """A word that is told from equal words by its identity, which argparse preserves."""
+    """A word of the command line, which is its own object even if another word is equal to it.
+
+    argparse returns the very objects that it was given, so `id()` shows which word became a path.
+    """
 
 
 class _Asker:

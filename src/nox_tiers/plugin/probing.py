@@ -12,7 +12,7 @@ from nox_tiers.plugin.pytest_adapter import Expression, matchers_of
 
 
 def probe(items: Mapping[str, pytest.Item], filters: Sequence[Filter]) -> dict[str, Probed]:
-    """Return, for each test, the filters that it fails and its parameters. None is deselected."""
+    """Return, for each test, its parameters and the filters that it fails. Deselect nothing."""
     compiled = {}
     for rule in filters:
         try:

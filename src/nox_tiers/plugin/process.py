@@ -1,4 +1,4 @@
-"""The part that controllers and workers share: calling pytest, and reporting to nox."""
+"""The code that controllers and workers share: calling pytest, and reporting to nox."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ from nox_tiers.usage.tracing import recorder
 
 T = TypeVar("T")
 
-_GC_THRESHOLD = 200_003  # The odd number tells our setting from one that a project makes.
+# This number is unusual, so that we can tell whether the project has since set its own.
+_GC_THRESHOLD = 200_003
 
 
 class PytestProcess:
@@ -75,7 +76,8 @@ class PytestProcess:
             handover.add(self.usage)
 
     def send(self, message: object, files: tuple[int, ...] = ()) -> None:
-        if os.getpid() != self._pid:  # A test has forked, and its copy has run on into pytest.
+        # A test has called os.fork(), and the child has returned into pytest instead of exiting.
+        if os.getpid() != self._pid:
             os._exit(1)
         with suppress(ConnectionError):  # If nox is gone, the keeper is about to end this process.
             self.link.send(message, files)
@@ -164,7 +166,10 @@ class PytestProcess:
 
     @pytest.hookimpl(wrapper=True, specname="pytest_unconfigure")
     def pytest_excuse_benchmark_warning(self) -> Generator[None, object, object]:
-        """Plain pytest never causes this warning, so `-W error` must not fail the run for it."""
+        """Keep `-W error` from failing the run for pytest-benchmark's warning about xdist.
+
+        Plain pytest would not have used xdist, and so would not have given that warning.
+        """
         with warnings.catch_warnings():
             warnings.filterwarnings("default", "Benchmarks are automatically disabled.* xdist")
             return (yield)
@@ -215,7 +220,8 @@ class PytestProcess:
         try:
             return (yield)
         except Exception:
-            # xdist would tell only its controller, and not the log.
+            # An xdist worker sends such an error only to its controller, so write it to the log
+            # too.
             if "PYTEST_XDIST_TESTRUNUID" in os.environ:
                 os.write(self.log, traceback.format_exc(-3).encode(errors="replace"))
             raise

@@ -84,8 +84,9 @@ def excuse_from_rewriting(preloaded: Container[str]) -> None:
 def shorten_default_basetemp() -> None:
     """Have pytest name its temporary folder `_7` instead of `pytest-7`.
 
-    Each worker has a numbered folder inside the controller's. This makes up for that level, so that
-    `tmp_path` is no longer than under plain pytest: the path of a Unix socket has only 108 bytes.
+    Each worker has a numbered folder inside the controller's, which makes `tmp_path` longer. The
+    shorter name makes up for that. The length matters because the path of a Unix socket is limited
+    to 108 bytes.
     """
     make_folder = vars(_pytest.tmpdir)["make_numbered_dir_with_cleanup"]
 

@@ -22,7 +22,8 @@ from nox_tiers.plugin import warm_up
 from nox_tiers.plugin.process import PytestProcess
 from nox_tiers.run.messages import Seen
 
-# Code tells an xdist controller by these options, or by a copy of all the options.
+# Code can find out that it runs in an xdist controller by reading these options. `__dict__` stands
+# for reading all options at once.
 _ROLE_OPTIONS = ("dist", "numprocesses", "__dict__")
 # Through these hooks, a plugin can judge or report a session as a whole, or clean up after it.
 _SESSION_HOOKS = (
@@ -76,7 +77,10 @@ def _asker(caller: FrameType) -> str | None:
 
 
 def seen_by(process: PytestProcess, config: pytest.Config) -> Seen | None:
-    """Return what a worker would have to leave as it is, or None if this process cannot be one."""
+    """Return what collection has seen, or None if this process cannot become a worker.
+
+    It may become one only under a lease that changes none of the variables that it has seen.
+    """
     # Reports and coverage need a controller, which outlives a crash. A record of usage must tell
     # what collection used from what tests use.
     has_coverage = getattr(config.option, "cov_source", None)
@@ -86,7 +90,8 @@ def seen_by(process: PytestProcess, config: pytest.Config) -> Seen | None:
     variables = process.variables_read.names
     if variables is None or process.leaks.has_started_any():
         return None
-    # A driver reads its mask in C, as it starts. A program that has ended may have counted devices.
+    # We cannot see a driver read its mask, since it does so in C. So assume that the masks were
+    # read if a device is open, or if an import has run a program, such as nvidia-smi.
     has_run_program = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0
     has_read_masks = has_run_program or warm_up.has_device_open()
     variables = variables.union(MASKS if has_read_masks else MASKS_READ_UNSEEN)

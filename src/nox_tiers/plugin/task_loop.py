@@ -30,7 +30,10 @@ from nox_tiers.run import messages
 
 
 class _Placeholder(pytest.Item):
-    """Stands in for the next test, so that pytest keeps only the fixtures of its parents."""
+    """A dummy `nextitem`, for when the next test is unknown or cannot run here.
+
+    pytest keeps the fixtures of the dummy's parents, such as the session, and tears down the rest.
+    """
 
     def runtest(self) -> NoReturn:
         raise NotImplementedError
@@ -57,7 +60,7 @@ class TaskLoop:
         # If this is true, pytest writes only dots, so we log each test's id.
         self._quiet_log = False
         self._tasks: deque[messages.Task] = deque()
-        # This test will probably follow those tasks.
+        # This test will probably come after `_tasks`, but nox may still give it to another worker.
         self._likely_next: messages.Task | None = None
         self._chunk_ends = self._kept_fixtures = False
         self._finish: messages.Finish | None = None
@@ -77,7 +80,9 @@ class TaskLoop:
         """Run tests until nox says to finish, and return that message."""
         process, collection, config = self._process, self._process.collection, session.config
         items = collection.by_identity(session.items)
-        if not work.expected:  # The controller saw the same devices, so its selection stands.
+        # This worker sees the same devices as the controller, whose selection therefore decides.
+        # Run any test that nox sends, even one that a hook has deselected here.
+        if not work.expected:
             items = collection.by_identity(collection.items) | items
         self._work, self._comparison = work, ManifestComparison(work, items, collection)
         is_captured = not pytest_adapter.shows_output(config)
@@ -192,7 +197,9 @@ class TaskLoop:
         self._process.add_known_failures(
             min(self._outcomes.failed_reports(), item.session.testsfailed - counted)
         )
-        if task.models:  # A mark's model is this test's alone, so the next test does not need it.
+        # The model of a mark is for this test alone, so do not report it as asked for by later
+        # tests.
+        if task.models:
             for marked in model_requests(item):
                 self._asked.pop(marked, None)
         return finished
@@ -222,7 +229,8 @@ class TaskLoop:
         # pytest will make no report of what the test printed, so it goes to the log.
         printed = pytest_adapter.printed_by(self._current)
         os.write(self._process.log, f"\n{printed}{excinfo.exconly()}\n".encode(errors="replace"))
-        # The keeper soon kills an interrupted worker, and pytest would first format a traceback.
+        # Tear the fixtures down at once. The keeper soon kills an interrupted worker, and pytest
+        # would spend that time formatting a traceback.
         if self._current and excinfo.type is KeyboardInterrupt:
             error = pytest_adapter.tear_down(self._current.session, None)
             os.write(self._process.log, error.encode(errors="replace"))

@@ -27,7 +27,7 @@ _DEEPEST = 6
 
 
 class TraitReader:
-    """Returns the traits of an item, when it is called with one of the `collected` items."""
+    """Reads the traits of items. Create it with all collected items, then call it with one."""
 
     def __init__(self, collected: Iterable[pytest.Item]) -> None:
         ids = [item.nodeid for item in collected]

@@ -21,9 +21,10 @@ from nox_tiers.usage.tracing.recorder import Recorder
 
 
 class UsageCuts:
-    """Writes a cut into the usage log at each boundary of a test or a shared fixture.
+    """Writes a marker, called a cut, into the usage log where a test or a fixture begins or ends.
 
-    Each cut lists the descendants that are alive, and the shared fixtures that were used.
+    Only shared fixtures get cuts: those whose scope is wider than one test. Each cut lists the
+    descendant processes that are alive, and the shared fixtures that were used.
     """
 
     def __init__(self, recorder: Recorder, log: Path) -> None:
@@ -64,7 +65,7 @@ class UsageCuts:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         self.cut("test begins")
         self._requested = tuple(self._fixtures.values())
-        # The code of a doctest, for example, has no file.
+        # We cannot record what such an item uses. The code of a doctest, for example, has no file.
         if not isinstance(item, pytest.Function):
             self._recorder.blind("it is no Python function")
         result = yield

@@ -110,7 +110,10 @@ def _fork_hazard() -> str | None:
 
 
 def has_device_open() -> bool:
-    """Return whether CUDA or HIP has started. NVML, which is safe to fork, opens neither file."""
+    """Return whether CUDA or HIP has started, which shows as an open file of the driver.
+
+    NVML opens none of the `DRIVER_FILES`, and is safe to fork.
+    """
     with suppress(OSError), os.scandir("/proc/self/fd") as files:
         links = (os.path.realpath(file.path) for file in files)
         return any(link in DRIVER_FILES for link in links)

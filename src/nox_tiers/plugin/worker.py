@@ -99,7 +99,9 @@ class Worker(PytestProcess):
         if work.deselected or work.alone:
             selected = self.collection.by_identity(items)
             unwanted = set(work.deselected)
-            if work.alone:  # With no controller, these plugins must learn of all that will not run.
+            # There is no controller to tell the plugins which tests will not run here, so also
+            # deselect those that differ from the manifest.
+            if work.alone:
                 unwanted.update(differences(work, selected, self.collection))
             deselect_others(config, items, set(map(selected.get, unwanted)))
         return result
@@ -115,7 +117,9 @@ class Worker(PytestProcess):
         assert isinstance(packet.message, messages.Work)
         self._work = packet.message
         for name, report in list(self.collection.problems.items()):
-            if name in self._work.known_problems:  # It was hidden, since that was not yet known.
+            # This problem was hidden from the plugins in case only this worker had it. The
+            # controller has it too, so report it now.
+            if name in self._work.known_problems:
                 config.hook.pytest_collectreport(report=report)
 
     @pytest.hookimpl(tryfirst=True)

@@ -103,7 +103,7 @@ class Nodes:
         return sum(len(hook.get_hookimpls()) for hook in hooks)
 
     def has_new_hooks(self) -> bool:
-        """Return whether a conftest has come too late to set up the workers that there are."""
+        """Return whether a hook that sets up workers was registered too late for the early ones."""
         return self._count_set_up_hooks() > self._hooks_at_start
 
     def __len__(self) -> int:

@@ -127,7 +127,10 @@ def _jobs_in(order: orders.Order, project: Project, request: Request) -> list[Jo
 
 
 class _Heartbeat:
-    """Notices when the agent on the login host no longer updates its file."""
+    """Notices when the agent on the login host stops updating its heartbeat file.
+
+    The nox that submitted this job is then gone, and nobody would read the results.
+    """
 
     def __init__(self, file: Path) -> None:
         self._file, self._text, self._changed_at = file, "", time.monotonic()

@@ -162,7 +162,11 @@ class RunFolder:
         return bool(self._out) and any(map(self._path.is_relative_to, folders))
 
     def _add_to_earlier_result(self, fault: Fault) -> None:
-        """Keep the earlier run, so that it can still be resumed, but do not let it stay green."""
+        """Record a refusal in the folder that this run was to resume or reproduce.
+
+        The earlier run's rows stay, so that it can still be resumed. But if it passed, its status
+        becomes `error`, so that it is not mistaken for the result of the refused run.
+        """
         self._record_as_latest()
         if (earlier := read_folder(self._path)).status == "passed":
             reason = fault.message.partition("\n")[0]

@@ -121,7 +121,7 @@ def run_on_cluster(project: Project, request: Request, folder: RunFolder) -> int
     if request.resume:
         earlier, journals = _read_earlier(folder.own_folder_in(request.resume))
     else:
-        folder.claim()  # No old result may stay if this run is killed while it plans.
+        folder.claim()  # Delete any old result now, in case this run is killed while it plans.
     planned, snapshot = plan_for_cluster(project, request, earlier), TreeSnapshot.of(project.root)
     if earlier:
         _refuse_other_run(earlier, planned, snapshot)

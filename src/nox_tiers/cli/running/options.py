@@ -58,7 +58,7 @@ def selection_parser(call: Call, description: str | None) -> Parser:
         type=str.lower,
         choices=[*get_args(Select), ""],  # A generated workflow may pass an empty value.
         metavar="HOW",
-        help="paths, usage or shadow; overrides the tier's select=. usage needs no --changed",
+        help="paths, usage or shadow, instead of the tier's select=; usage works without --changed",
     )
     add("--shard-id", metavar="I", type=int, help="the shard to run, counted from 0")
     add("--num-shards", metavar="N", type=int, help="how many shards there are")
@@ -75,12 +75,18 @@ def run_parser(call: Call) -> Parser:
         type=Path,
         help="where the results go; default: a new folder in .nox-tiers/runs",
     )
-    add("--resume", metavar="DIR", type=Path, help="run only what did not pass in that run")
+    add(
+        "--resume",
+        metavar="DIR",
+        type=Path,
+        help="finish that run: keep its passes, and rerun the files that failed or did not run",
+    )
     add(
         "--reproduce",
         metavar="DIR",
         type=Path,
-        help="repeat that run's workers and order; with a test id, only its worker up to that test",
+        help="run the same tests in the same workers and order as that run; with a test id, run "
+        "only that test's worker, up to that test",
     )
     add(
         "--find-polluter",
@@ -110,7 +116,8 @@ def run_parser(call: Call) -> Parser:
     add(
         "--step",
         metavar="KEY",
-        help="for generated steps: lets an empty job pass, since `report` judges the tier",
+        help="for generated steps: the step's key; a job with no tests then passes, since "
+        "`report` judges the whole tier",
     )
     add(
         "--swap-model",

@@ -40,7 +40,8 @@ def prepare(project: Project, request: Request, machine: Machine | None = None) 
         placements = [_unless_python_is_missing(placed, project, request) for placed in placements]
     plan, changes = keep_wanted(Plan(project, request, machine, placements))
     jobs, root = plan.jobs, project.root
-    # A shard must fail if it cannot read the timings, or it would split unlike the other shards.
+    # A shard must fail if it cannot read the timings. Without them it would split the tests
+    # differently from the other shards, and some tests would run in none.
     is_shard = request.shard.total > 1
     snapshot = read_snapshot(project, request.snapshot, needed=is_shard)
     if is_shard:

@@ -66,7 +66,8 @@ def publish(
     try:
         write_reports(result, out, request.junit_copy)
     except (MachineFault, UserError) as fault:
-        # If tests have failed, keep that status: a report that cannot be written earns no retry.
+        # If tests have failed, keep that exit status. Otherwise CI would retry a real failure just
+        # because the report could not be written.
         retry = isinstance(fault, MachineFault)
         status = status or (RETRY_ELSEWHERE if retry else 1)
         result = replace(result, faults=(*result.faults, Fault(str(fault), retry=retry)))

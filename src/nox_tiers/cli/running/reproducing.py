@@ -130,7 +130,11 @@ def _why_absent(path: str, rows: Sequence[Row], result: Result, folder: Path) ->
 def _with_recorded_options(
     project: Project, request: Request, workers: _Workers, infos: Sequence[RunInfo], folder: Path
 ) -> Request:
-    """Return the request with the earlier run's options that can change an outcome put first."""
+    """Return the request with the earlier run's tier, swaps and pytest arguments.
+
+    Only arguments that can change an outcome are taken over. They go before this call's own, so
+    that this call can override them.
+    """
     options = {tuple(significant_arguments(info.pytest_args, info.swaps)) for info in infos}
     tiers = {rows[0].tier for rows in workers}
     if len(options) != 1 or len(tiers) != 1:
@@ -159,7 +163,10 @@ def _with_recorded_options(
 
 
 def _ran_in_controller(workers: _Workers, result: Result) -> bool:
-    """Return whether the only worker was the process that had collected, and so has no start."""
+    """Return whether the earlier run's controller ran the tests itself, as its only worker.
+
+    In the timeline, such a worker has a "run" span but no "start" span.
+    """
     first = workers[0][0]
     spans = (span for run in result.runs if run.info.id == first.run for span in run.spans)
     activities = {span.activity for span in spans if span.worker == first.worker}
@@ -197,7 +204,10 @@ def _by_option(arguments: Sequence[str]) -> list[list[str]]:
 
 
 def _name_of(option: Sequence[str]) -> object:
-    """Return what an option sets. `-o a=1` and `-oa=2` set the same, and `-o b=1` does not."""
+    """Return a key for the setting that an option changes.
+
+    `-o a=1` and `-oa=2` have the same key, and `-o b=1` has another.
+    """
     name = re.match(r"(--\S+|-.)? ?([\w.-]+=)?", " ".join(option))
     return name and name.groups()
 

@@ -39,8 +39,9 @@ def carry_forward(
 def check_carried_passes(execution: Execution) -> None:
     """Fail the run if it keeps a pass from before its Python or its packages changed.
 
-    Such a change shows only when a part is collected. That part then runs whole, but a part that
-    this run does not have still has its old passes.
+    Such a change is noticed only when a part is collected, and all of that part's tests then run
+    again. But this run may cover only some of the earlier run's parts. The others are never
+    collected, so their old passes would stay unchecked.
     """
     if not any(part.has_other_conditions for part in execution.parts):
         return

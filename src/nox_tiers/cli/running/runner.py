@@ -76,9 +76,10 @@ def secrets_of(plan: Plan) -> Secrets:
 
 @contextmanager
 def restoring_signals(caught: Callable[[], int | None]) -> Iterator[None]:
-    """Put the usual signal handlers back after the block, unless it has `caught` a signal.
+    """Put the usual signal handlers back after the block.
 
-    In that case nox is about to exit with the signal's status, so further signals are ignored.
+    `caught` returns the signal that arrived in the block, if one did. nox is then about to exit
+    with that signal's status, so further signals are ignored instead.
     """
     usual = {number: signal.getsignal(number) for number in SIGNALS}
     try:

@@ -27,7 +27,8 @@ def swap_findings(
         reached_ids = {row.id for row in reached}
         missed: dict[str, None] = {}
         for test, mention in mentions:
-            # A test that has the id as a parameter and was reached passed it to `models.get`.
+            # If the model's id is a parameter of a test that did get the new model, the test must
+            # have passed that id to `models.get`. So the id is not really hard-coded.
             uses_fixture = mention.parameter and test in reached_ids
             if mention.model == old and mention.hard_coded and not uses_fixture:
                 missed[test] = None
