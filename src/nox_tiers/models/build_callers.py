@@ -66,7 +66,9 @@ class Callers:
                 return "size"
             if function in ("getmtime", "getctime", "getatime"):
                 return "status"
-            if function not in ("stat", "lstat"):  # these two, of Path, pass the whole result on
+            # Path.stat and Path.lstat hand the whole result to their caller. Any other helper, such
+            # as `exists` or `is_dir`, is taken to tell only what is there.
+            if function not in ("stat", "lstat"):
                 return "existence"
         return "status"
 

@@ -26,7 +26,8 @@ Use = Literal[
     "modules",  # Python searched the folder for modules
     "tree",  # a child process may have looked for any name below the folder
 ]
-# These variables differ between runs that are otherwise alike, so they count only if read by name.
+# These variables differ between runs that are otherwise alike. So they are ignored for a build that
+# reads the whole environment, unless it also asks for one by name.
 _EVER_CHANGING = ("_", "OLDPWD", "PWD", "SHLVL", "PYTHONHASHSEED")
 
 
@@ -38,8 +39,10 @@ class BuildRecord:
     snapshot: str = ""
     environment: str = ""  # its name, or empty for a Python that we did not install
     recipe: str = ""  # a digest of the model's id and revision; the code is among the paths
-    python: str = ""  # what `Present.python` gave
-    paths: list[tuple[Use, str, str]] = field(default_factory=list)  # the use, name and state
+    # a digest of the interpreter and the names of its packages, from `Present.python`
+    python: str = ""
+    # Each entry has how a path was used, its name, and its `Present.state` at that time.
+    paths: list[tuple[Use, str, str]] = field(default_factory=list)
     distributions: dict[str, str] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
     read_every_variable: bool = False
@@ -95,7 +98,10 @@ class Present:
         return None
 
     def name_of(self, path: Path) -> str:
-        """Return the path as it is recorded: relative in a checkout, so all can share a build."""
+        """Return the name under which a path is recorded.
+
+        A path inside the checkout is made relative, so that other checkouts can reuse the build.
+        """
         return os.path.relpath(path, self.root) if path.is_relative_to(self.top) else str(path)
 
     def state(self, use: Use, name: str) -> str:

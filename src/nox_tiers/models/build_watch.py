@@ -249,9 +249,10 @@ class BuildWatch:
             self._note(use, path)
 
     def _triage(self, use: Use, path: Path) -> bool:
-        """Return whether a path is an ordinary input, which is recorded by itself.
+        """Return whether a path is an ordinary input, which needs its own entry in the record.
 
-        A file of a library or of the hub's cache is remembered here, and recorded by `finish`.
+        A file of a library or of the hub's cache is not. It is only remembered here, and `finish`
+        records the package or the branch that it belongs to.
         """
         text = f"{path}/"
         if text.startswith(self._callers.library_folders):
@@ -274,7 +275,11 @@ class BuildWatch:
         return False
 
     def _matters_outside_checkout(self, use: Use) -> bool:
-        """Return False for a library's search for tools, and for the hub's reading of its token."""
+        """Return whether this use of a path outside the checkout can affect the model.
+
+        Three kinds cannot: a library's check for a tool or a file, Python's search for modules, and
+        huggingface_hub's reading of its own settings, such as its token.
+        """
         if use in ("existence", "size", "status"):
             return not self._callers.is_library()
         return use != "modules" and not self._callers.is_hub()
@@ -330,7 +335,9 @@ class BuildWatch:
             self._variables.add(os.fsdecode(name))
 
     def _iterated_variables(self, names: list[Any]) -> None:
-        # Python shares the strings of one letter, so their ids tell nothing and they count as read.
+        # Remember these very string objects, so that `_read_variable` can tell a copy of the
+        # environment from a request by name. Python has only one object for each one-letter string,
+        # so such a name cannot be told apart, and always counts as requested.
         self._iterated_names.update((id(name), name) for name in names if len(name) > 1)
         if not self._callers.is_probing_the_machine():
             self._record.read_every_variable = True

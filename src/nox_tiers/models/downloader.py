@@ -42,7 +42,8 @@ from nox_tiers.models.repo import is_commit
 T = TypeVar("T")
 
 _RETRY_PAUSES = (0.5, 1.0, 2.0)  # seconds before each retry
-_RETRY_SECONDS = 6  # the most from a first failure to the start of the last attempt
+# No retry starts later than this after the first failure, not counting waits that the hub asks for.
+_RETRY_SECONDS = 6
 # This matches `RateLimit: "api";r=0;t=55`, which says that no requests remain, and that there are
 # more in 55 s. Old releases of huggingface_hub have no parser for that header.
 _SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})")
@@ -134,7 +135,10 @@ class Downloader:
 
 
 def _take_over_retries() -> None:
-    """Raise on 429 and 5xx before the library sees them, as it would obey any Retry-After."""
+    """Make a busy hub's answer (408, 429 or 5xx) raise `HubBusy`, so that we decide the retries.
+
+    huggingface_hub would otherwise wait for as long as any Retry-After header says.
+    """
     session: Any = get_session()  # this is httpx since huggingface_hub 1.0, and requests before
     hooks = (session.event_hooks if hasattr(session, "event_hooks") else session.hooks)["response"]
     if _raise_if_busy not in hooks:

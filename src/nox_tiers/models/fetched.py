@@ -1,4 +1,4 @@
-"""Keeps a model from the hub in the cache: decides when to ask, what to fetch and to replace."""
+"""Keeps a hub model in the cache. It decides when to ask the hub, and which files to fetch."""
 
 from __future__ import annotations
 

@@ -29,7 +29,9 @@ from nox_tiers.units import show_duration
 
 _TICK_SECONDS = 0.2
 _START_SECONDS = 60  # the child may take this long to import, even if the stall limit is shorter
-_ANSWER_BYTES = 1 << 16  # beside the files themselves, this many bytes count as progress
+# At most this many received bytes count as progress for a request, on top of those allowed for its
+# files. Otherwise an endless answer would never count as stalled.
+_ANSWER_BYTES = 1 << 16
 
 
 class GetCommit(NamedTuple):

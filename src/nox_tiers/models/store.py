@@ -1,4 +1,4 @@
-"""The way in to the model cache: gets a declared model from the hub, a recipe or a folder."""
+"""The entry point of the model cache: gets a model from the hub, a recipe or a local folder."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Gives all devices to an unmarked test that skips, or is collected differently, with fewer."""
+"""Gives all devices to the tests that turn out to need them.
+
+These are tests with no `devices` mark that skip, or are collected differently, in a worker that has
+fewer devices than collection had.
+"""
 
 from __future__ import annotations
 

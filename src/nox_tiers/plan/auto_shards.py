@@ -30,7 +30,8 @@ def fewest_shards(
 ) -> int:
     """Return the fewest shards in which the jobs of one step fit the budget.
 
-    If no number fits, return the fewest that are nearly as fast as the most that are allowed.
+    If no number fits, return the fewest that take at most 5% longer than the largest allowed number
+    of shards would.
     """
     by_id = {}
     for job in jobs:

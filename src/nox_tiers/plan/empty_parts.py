@@ -1,7 +1,8 @@
 """Fails a part in which pytest finds no test, as pytest would, unless it was emptied on purpose.
 
 The tier, the hardware group and the command line may empty a part. The suite's own settings may
-not. An outer setting is an excuse only if it can have taken a test away from this very part.
+not. The first three are called outer settings here. One of them excuses an empty part only if it
+can have taken a test away from that very part.
 """
 
 from __future__ import annotations

@@ -140,7 +140,10 @@ class Estimates:
         return self.of_file(file).setup
 
     def start(self, suite: str, collecting_seconds: float = 0.0) -> float:
-        """Return the seconds that a worker takes to start. The guess is collection's time."""
+        """Return the seconds that a worker takes to start.
+
+        With no timings, the guess is `collecting_seconds`, which is how long the controller took.
+        """
         if group := self._group_that_started(suite):
             return group.starts[suite]
         return collecting_seconds or _GUESSED_START_SECONDS
@@ -151,7 +154,11 @@ class Estimates:
         return group.imports.get(suite, 0.0) if group else 0.0
 
     def allows_early_workers(self, suite: str) -> bool:
-        """Return whether the suite's imports are timed, and no early worker was ever in doubt."""
+        """Return whether the suite's workers may start while its controller still collects.
+
+        Its imports must have been timed, and no run on this group may have had to collect it again
+        because of such workers. See run/early_start.py.
+        """
         has_failed = any(suite in group.collected_alone for group in self._this_group)
         return self.imports(suite) > 0 and not has_failed
 

@@ -107,7 +107,10 @@ def _with_memory(group: HardwareSpec, gpus: Sequence[Device]) -> tuple[Device, .
 
 
 def _largest_kind(gpus: Sequence[Device]) -> tuple[Device, ...]:
-    """Return the cards of the model with most memory in all, which leaves out a display card."""
+    """Return the cards of one model: the one whose cards have most memory between them.
+
+    That leaves out a small card that only drives a display.
+    """
     memory: Counter[str] = Counter()
     for gpu in gpus:
         memory[gpu.name] += gpu.memory
@@ -115,7 +118,10 @@ def _largest_kind(gpus: Sequence[Device]) -> tuple[Device, ...]:
 
 
 def usable_for(devices: int, pool: Sequence[Device]) -> list[Device]:
-    """Return the devices open to a test that needs this many. A process can use one MIG slice."""
+    """Return the devices that a test which needs this many may be given.
+
+    A process can use only one MIG slice, so slices serve only the tests that need one device.
+    """
     return [device for device in pool if devices == 1 or not device.mig]
 
 

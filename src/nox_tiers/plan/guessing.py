@@ -28,13 +28,15 @@ def guess_tests(
     if split_filters(plan.request.pytest_args)[1]:  # Timings do not say what -m will select.
         return ()
     conditions = setting_here(plan.project, placement, part).conditions
-    # Usage runs every test that loads a changed module, unless collection shows that it imports.
+    # Selection by usage runs every test that loads a changed module, unless collection shows that
+    # the module still imports. The guess assumes that it does.
     modules = frozenset(doubt.path for choice in plan.choices.values() for doubt in choice.doubts)
     failed = {test_id for choice in plan.choices.values() for test_id in choice.failed}
 
     def manifest_of(other: OtherPart) -> Manifest:
         tests = {test.id: test for test in _timed_tests(plan, other.job, other.part, conditions)}
-        # Usage also runs what comes before a test that has failed, and such a test has no time.
+        # Selection by usage also runs the tests that come before a failed one in its file. A failed
+        # test may have no timings, so it is added here as a copy of another test of that file.
         by_file = {test.file: test for test in tests.values()}
         for test_id in sorted(failed - tests.keys()):
             if neighbour := by_file.get(file_of(test_id)):

@@ -12,7 +12,8 @@ from nox_tiers.project.specs import Project
 from nox_tiers.results.conditions import digest_of, significant_arguments
 from nox_tiers.secrets.hiding import Secrets
 
-# Every level has these fields. They count through the merged job and part, if at all.
+# Tiers, groups and suites may each set these fields. They are left out of each one's own
+# description, since `declaration_of` takes those that matter from the merged job and part.
 _MERGED = {"env", "args", "step", "environment", "name", "marks"}
 # These fields choose which tests run, when and for how long, but not what a test does. Any field
 # that is not named here counts, so a new one is safe by default.

@@ -28,8 +28,8 @@ from nox_tiers.units import GIB
 DOUBTED_RUNS = 20
 _HEADROOM = 1.2
 _CONTEXT_BYTES = GIB // 2
-# A demand is rounded up so that this many tests fit on a card. A worker serves only one size of
-# demand, so few sizes mean few workers.
+# A demand is rounded up to a card's memory divided by one of these numbers. A worker serves only
+# one size of demand, so few sizes mean few workers.
 _TESTS_PER_CARD = (16, 8, 6, 4, 3, 2, 1.5)
 
 # A measurement stays valid when these change. They change too often to measure again, and differ
@@ -154,8 +154,8 @@ def measurement_after(
     `peaks` has the attempt's peak memory on each device, in the order of its mask.
     """
     known, claim = test.use, test.claim
-    # This says that the test takes everything, so the next run measures it again. Storing nothing
-    # would not do, since an older measurement in the committed timings would then count.
+    # A measurement that claims all the cards makes the next run measure the test again. Storing
+    # nothing would not do, since an older measurement in the committed timings would then count.
     measure_again = DeviceUse(
         devices=setting.devices,
         memory=setting.memory or 0,
@@ -166,6 +166,7 @@ def measurement_after(
     )
     if not passed:
         return measure_again if known else None
+    # This measurement was doubted, and counts down its DOUBTED_RUNS. See the end of this function.
     if known and known.is_valid_for and not test.ran_short:
         runs_left = known.is_valid_for - 1
         return replace(known, is_valid_for=runs_left) if runs_left > 0 else measure_again

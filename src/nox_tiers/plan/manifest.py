@@ -62,7 +62,11 @@ class Test(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """The id, numbered among all tests with that id, so that deselecting does not change it."""
+        """A name for the test that is the same in every process of its part.
+
+        It differs from `id` only where several tests have the same id. `identity` numbers them
+        before any is deselected, so the number does not depend on what a process selects.
+        """
         return self.numbered_id or self.id
 
     @property
@@ -135,11 +139,13 @@ class Manifest:
     verbosity: int = 0  # This is pytest's, which is negative under -q.
     uncaptured: bool = False  # pytest does not capture output, as under -s.
     objection: str = ""  # If pytest fails the session whatever its tests do, this says why.
-    reads: frozenset[str] = frozenset()  # Collection read these of the variables that name the job.
+    # Of the environment variables that name the job, collection read these.
+    reads: frozenset[str] = frozenset()
     # These are digests of the modules outside the noxfile's folder, if no git checkout covers them.
     outside: Mapping[str, str] = field(default_factory=dict)
     modules: frozenset[str] = frozenset()  # These project files were imported without an error.
-    installed: Installed = Installed()  # noqa: RUF009 - This is from when collection began.
+    # These are the environment's packages at the time when collection began.
+    installed: Installed = Installed()  # noqa: RUF009
     # No test is selected, although the suite's own -k and -m select some.
     emptied_from_outside: bool = False
     # If no test is selected, these are all the part's files that are named like test files. They

@@ -24,7 +24,7 @@ def narrow(jobs: Iterable[Job], request: Request) -> list[Job]:
 def narrow_to_failed(
     jobs: Iterable[Job], request: Request, failed: Callable[[JobKey], Sequence[str]]
 ) -> tuple[list[Job], tuple[str, ...]]:
-    """Return the jobs narrowed to what `failed` last time, and the paths and ids that are left."""
+    """Return the jobs narrowed to what `failed` last time, and the paths and ids to be run."""
     kept: list[Job] = []
     all_ids: list[str] = []
     for job in jobs:

@@ -54,7 +54,8 @@ def included_parts(
 ) -> Iterator[OtherPart]:
     """Yield the parts of included suites whose paths may overlap this part's.
 
-    An included suite's jobs on the same accelerator count. If it has none, those on its first do.
+    Only an included suite's jobs on this job's kind of accelerator are looked at. If it has none,
+    its jobs on the first kind that it declares are looked at instead.
     """
     if part.command:
         return
@@ -73,7 +74,11 @@ def included_parts(
 
 
 def _may_stand_in(included: Job, job: Job) -> bool:
-    """Return whether a pass in an included job says all that a pass in `job` would."""
+    """Return whether an included job may run a test in place of `job`.
+
+    Both must have the same Python. If `job` is a cell of a matrix, they must have the same
+    environment. Their variables and arguments are not compared.
+    """
     if job.suite.cell_of:
         return included.environment == job.environment
     return included.environment.python == job.environment.python

@@ -166,7 +166,10 @@ def _place_closest_family(families: Sequence[Sequence[Job]], machine: Machine) -
 
 
 def _without_duplicates(family: Sequence[Job]) -> list[Job]:
-    """Keep only one of the mirrors that would do the same here, as when only queues differ."""
+    """Keep only one of any mirrors that would run the same tests in the same way here.
+
+    Such groups may differ only in their CI queues. A mandatory job is kept before an optional one.
+    """
 
     def work_of(job: Job) -> object:
         return size_of(job), job.environment, [vars(part) for part in job.parts]

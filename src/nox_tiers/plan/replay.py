@@ -85,7 +85,9 @@ def as_recorded(
             )
             if (cause := next(causes, None)) and cause.outcome in FAILING:
                 outcomes[cause.id] = cause
-            else:  # Even a skip fails the run, since without this test it reproduces nothing.
+            # Even a skipped test is `not_run` and fails this run, since without that test the run
+            # is not the one that was to be reproduced.
+            else:
                 message = cause.message if cause else _GONE
                 outcomes[row.id] = KnownOutcome(row.id, "not_run", message)
     return tests, list(outcomes.values())

@@ -186,7 +186,7 @@ def has_own_coverage(part: Part) -> bool:
 
 
 def merge_steps(*steps: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge `step=` mappings at every depth. Any other later value, even a list, replaces."""
+    """Merge `step=` mappings at every depth. Any other value, even a list, replaces the earlier."""
     merged: dict[str, Any] = {}
     for step in steps:
         for key, value in step.items():

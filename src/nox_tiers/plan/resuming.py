@@ -22,9 +22,10 @@ _FAILED = FAILED_ONCE - PASSING
 def to_run_again(
     tests: Sequence[RoutedTest], rows: Mapping[str, Row | None]
 ) -> tuple[list[RoutedTest], list[Row]]:
-    """Return all the tests, regrouped for this run, and the rows of those that need not run.
+    """Return all the tests, and the earlier rows of those that passed and need not run again.
 
-    `rows` has each test's row in the earlier run, or None if it had none.
+    Tests that must now share a process are given a common test group. `rows` has each test's row in
+    the earlier run, or None if it had none.
     """
     unfinished_files = set()
     for routed in tests:

@@ -38,14 +38,16 @@ class Plan:
     # Under --resume, these are the earlier run's rows, and what each of its parts had installed.
     carried: Mapping[RowKey, Row] = field(default_factory=dict)
     carried_installed: Mapping[PartKey, Installed | None] = field(default_factory=dict)
-    # These carried failures stand, since only a lost machine has caused this second run.
+    # These rows of `carried` are failures that are copied and not run again. The job is repeated
+    # only because a machine was lost, which must not give a failed test a second chance.
     final_failures: frozenset[RowKey] = frozenset()
     seeds: Seeds = field(default_factory=Seeds)
     last_failed: tuple[str, ...] = ()  # --lf has narrowed the jobs to these paths and ids.
     replay: Replay | None = None  # --reproduce has narrowed the jobs to these workers.
     held: tuple[str, ...] = ()  # Each line names something that does not run, and says why.
     held_jobs: tuple[JobKey, ...] = ()  # These jobs do not run, as the change does not affect them.
-    choices: Mapping[PartKey, Choice] = field(default_factory=dict)  # Selection by usage made them.
+    # This has what selection by usage decided for each part.
+    choices: Mapping[PartKey, Choice] = field(default_factory=dict)
     # The record of usage already has these outlines, so a recording need not make them again.
     outlines: Mapping[str, Outline] = field(default_factory=dict)
     usage_logs: Path | None = None  # The jobs that record usage write their logs to this folder.

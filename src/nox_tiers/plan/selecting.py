@@ -1,7 +1,7 @@
 """Works out which of a part's collected tests this run must account for: the run's share.
 
-A run and `plan` ask here.
-`audit` uses only the `Router`. A new rule that picks single tests belongs in `share_of`.
+A real run and `nox -s plan` both use this module, so they agree. `audit` uses only the `Router`.
+A new rule that picks single tests belongs in `share_of`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,9 @@ class Share:
     known_outcomes: Sequence[KnownOutcome] = ()
     in_all_shards: Sequence[str] = ()  # These are the ids before usage and shards took any away.
     digest: str = ""  # Shards that split the tests in the same way have the same digest.
-    elsewhere: int = 0  # This many tests can run in another shard, or on another size.
+    # This many of the part's tests are left to another shard, or to another size that is not in
+    # this run.
+    elsewhere: int = 0
     routing: Routing = field(default_factory=Routing)  # This is from before the split into shards.
     reasons: Mapping[str, str] = field(default_factory=dict)  # This says why usage runs each test.
     by_usage: ByUsage | None = None

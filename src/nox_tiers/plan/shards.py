@@ -16,7 +16,8 @@ from nox_tiers.plan.manifest import Demand, Test
 from nox_tiers.project.specs import HardwareSpec, SuiteSpec
 
 _WEIGHT_WITHOUT_DEVICES = 0.25
-_WORTH_A_CUT = 0.98  # Files are cut only if that shrinks the slowest shard below this share.
+# Files are cut only if the slowest shard then takes less than this fraction of its time.
+_WORTH_A_CUT = 0.98
 
 
 class Piece(NamedTuple):
@@ -90,8 +91,8 @@ def split_by_time(
     if not suite.split:
         return best
     mean = sum(shard.cost for shard in best) / total
-    # Try ever smaller pieces. The mean does not count the fixtures that a cut repeats, so one of
-    # the tries allows each piece its fixtures on top of the mean.
+    # Try ever smaller pieces. Each piece of a cut file sets up the file's fixtures again, which the
+    # mean does not count. So the second try lets a piece cost the mean plus its fixtures.
     for size, setups in ((mean, 0), (mean, 1), (mean / 2, 0), (mean / 4, 0)):
         goal = _WORTH_A_CUT * max(best).cost
         if goal <= mean:  # Not even a perfect split would gain enough.
@@ -130,11 +131,14 @@ def _piece_of(file: _File, start: int = 0, stop: int | None = None) -> Piece:
 
 
 def _cut(file: _File, most: float) -> list[Piece]:
-    """Cut a file into even pieces that cost about `most` at most. An untimed file stays whole."""
+    """Cut a file into even pieces, each costing roughly `most` or less.
+
+    A file with no timings stays whole.
+    """
     elapsed = [0.0, *accumulate(atom.cost for atom in file.atoms)]
     if not file.measured or not most > file.setup or file.setup + elapsed[-1] <= most:
         return [_piece_of(file)]
-    # No piece gets less time of tests than its fixtures cost.
+    # A piece's tests should take at least as long as the fixtures that it has to set up again.
     count = min(len(file.atoms), ceil(elapsed[-1] / max(most - file.setup, file.setup) - 1e-9))
     cuts = {0, len(file.atoms)}
     for step in range(1, count):  # Cut between the two tests that are nearest to each even share.

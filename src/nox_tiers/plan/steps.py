@@ -27,7 +27,9 @@ class JobStep:
     """The work of one CI machine: a job, and the jobs of the suites that its suite includes."""
 
     job: Job
-    members: Sequence[Job]  # These are the jobs that have parts to run, which `job` may not have.
+    # These are the step's jobs that have parts to run. `job` is not among them if its suite only
+    # includes others.
+    members: Sequence[Job]
     after: list[JobStep] = field(default_factory=list)
 
     @property

@@ -19,7 +19,9 @@ class Briefing:
         for test in manifest.tests:
             self._by_file.setdefault(test.file, []).append(test)
         self._to_run = {routed.test.id for routed in to_run}
-        # A packed test that also skipped when it was measured is not run again alone.
+        # Under devices="auto", a test may be packed onto a shared card with no measurement of its
+        # own, as when it has only ever skipped. A skip is then expected, so the test is not
+        # compared with the manifest, and does not run again alone.
         self._may_skip = {
             routed.test.id for routed in to_run if routed.claim.counted and not routed.use
         }
@@ -33,7 +35,9 @@ class Briefing:
         """Return the orders with what the manifest adds. `Work` describes each field."""
         files = self._by_file if work.only_files is None else work.only_files
         tests = [test for file in files for test in self._by_file.get(file, ())]
-        # A controller's plugins see the tests of all workers. Without one, they see only these.
+        # The worker deselects every test that is not wanted. With a controller, whose plugins see
+        # the reports of all workers, that leaves all the tests of this run. With none, the worker
+        # is a whole pytest session, so it keeps only the tests that have no row yet.
         wanted = still_open if work.alone else self._to_run
         expected = {}
         if work.fewer_devices or work.auto == "learned":

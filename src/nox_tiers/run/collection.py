@@ -58,7 +58,11 @@ class PartCollection:
         part: Part,
         on_behalf_of: JobKey | None = None,
     ) -> None:
-        """If the part is collected only because another job overlaps it, `on_behalf_of` is that."""
+        """Prepare to collect a part.
+
+        A job may collect another job's part, only to learn which of its own tests that part takes.
+        `on_behalf_of` then names the job that collects, and no test of this part is run.
+        """
         self._shared, self._supplies, self._on_behalf_of = shared, supplies, on_behalf_of
         self.placement, self.job, self.part = placement, placement.job, part
         self.run = _pytest_run(shared, self.job, part)
@@ -87,7 +91,11 @@ class PartCollection:
         return next((process for process in self._processes[:1] if process.configured), None)
 
     def start_over(self, failed_in_workers: Sequence[KnownOutcome]) -> Steps[None]:
-        """End the controller, and collect again. Remember the imports that early workers failed."""
+        """End the controller, and collect again with no early worker.
+
+        `failed_in_workers` has the imports that failed in the early workers. They fail the run even
+        if they work this time.
+        """
         self._failed_in_workers = failed_in_workers
         controller = self.give_up_controller()
         assert controller
@@ -97,7 +105,7 @@ class PartCollection:
         yield from self._collect()
 
     def failures_not_repeated(self, final: Manifest) -> list[KnownOutcome]:
-        """Return the imports that failed in an earlier process, and not for the final manifest."""
+        """Return the imports that failed in an earlier process, but worked in the last one."""
         failures = {known.id: known for known in self._failed_in_workers}
         for process in self._processes:
             if process.collected:
@@ -112,7 +120,10 @@ class PartCollection:
                 process.end(order, timed_out=timed_out)
 
     def hung_imports(self, limit: str | None) -> list[KnownOutcome]:
-        """Return the outcomes of the files that were being imported when `stop` hit this limit."""
+        """Return a `timed_out` outcome for each import that the suite's timeout cut short.
+
+        `limit` is the text that was given to `stop` as `timed_out`.
+        """
         return [
             KnownOutcome(
                 process.file or self.job.label(self.part),
@@ -157,7 +168,7 @@ class PartCollection:
         return layout_of(self._shared.plan.machine, self.placement, self.part, devices)
 
     def give_up_controller(self) -> ControllerProcess | None:
-        """Return the controller, which is to be a worker. Any later worker has no controller."""
+        """Return the controller and forget it, since it is to become a worker or to be ended."""
         controller, self.controller = self.controller, None
         return controller
 
@@ -261,7 +272,9 @@ class PartCollection:
         shared, job = self._shared, self.job
         order = replace(order, waits_for_workers=self._may_start_workers_early(order))
         visible = fit.most_for_one_test(job.hardware, self.placement.pool)
-        # If this host stands in for several nodes, then each of them collects with these devices.
+        # These are the devices of a gang's members. If this host stands in for several nodes, each
+        # node collects with the same devices, unless there are enough for every rank to have its
+        # own.
         of_nodes = visible[: self.part.ranks] * self.placement.nodes_here(self.part.nodes)
         if self.part.ranks and len(self.placement.pool) >= len(of_nodes):
             of_nodes = self.placement.pool[: len(of_nodes)]  # NCCL refuses two ranks on one card.
@@ -276,10 +289,11 @@ class PartCollection:
         return process
 
     def _may_start_workers_early(self, order: Collect) -> bool:
-        """Return whether this controller is to wait for workers that the timings call for.
+        """Return whether workers may start while this controller collects. See early_start.py.
 
-        With several parts, the controllers keep the cores busy, and a guess could take devices that
-        the tests of another part are ready to use.
+        That is done only in a run with one pytest part. With several, their controllers already
+        keep the cores busy, and a worker that is started on a guess could take devices that the
+        tests of another part are ready to use.
         """
         plan = self._shared.plan
         has_workers = bool(order.workers) and order.only_files is None

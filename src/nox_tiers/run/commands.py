@@ -30,7 +30,8 @@ class Layout(NamedTuple):
     """Where the members of a gang run. run/gangs/ explains gangs."""
 
     ranks: int | None  # Each node has this many.
-    masks: tuple[Mapping[str, str], ...]  # This has one for each node that this host stands in for.
+    # These are the mask variables of each node that this host stands in for.
+    masks: tuple[Mapping[str, str], ...]
     hosts: tuple[str, ...]  # These are the nodes' names, or nothing if this host stands in for all.
     gpus: int  # Each node has this many.
 
@@ -51,10 +52,12 @@ class Launch(NamedTuple):
     environment: EnvironmentSpec
     env: Mapping[str, str]  # Python must have these declared variables from its start.
     preload: tuple[str, ...] | None = None  # This is None for any process but pytest.
-    # Any script may have installed a package, so a template from before it cannot be reused.
+    # This many setup scripts and commands had ended when the part began to collect. Any of them may
+    # have installed a package, so a template with another count is not reused.
     scripts_run: int = 0
     part: str = ""  # The process's template is kept until this part has ended.
-    controller: str | None = None  # This process gets the worker's xdist reports.
+    # For a worker, this names the controller that gets its xdist reports.
+    controller: str | None = None
     echo: bool = False  # Its output is shown as it comes.
     script: str = ""  # This is the id of the command or setup, under which its output is shown.
     exports: bool = False  # It is a shell, and `Gone` is to say which variables it changed.
@@ -112,7 +115,7 @@ class Lease(NamedTuple):
 
 
 class QueueFor(NamedTuple):
-    """Keep this run's place among the runs that wait for devices."""
+    """Join the line of runs that wait for devices, stay in it, or leave it."""
 
     memory: Mapping[int, int] | None  # None means that the run no longer waits.
     exclusive: bool = False
@@ -131,7 +134,9 @@ class Release(NamedTuple):
     """Give back the lease of a worker. Nothing answers."""
 
     process: str
-    vacant: bool  # If this is False, its keeper may still be alive, and then keeps the lease.
+    # True means that the worker's processes are known to have ended. If it is False, their keeper
+    # may still be alive, and the lease then lasts until the keeper ends.
+    vacant: bool
 
 
 class Search(NamedTuple):

@@ -90,9 +90,11 @@ class ControllerProcess(Process):
             self.allow(self._import_limit)
 
     def can_become_worker(self, variables: Mapping[str, str], *, is_whole_session: bool) -> bool:
-        """Return whether it could run the tests with these variables, and no code could tell.
+        """Return whether the controller can run the tests itself, with a worker's `variables`.
 
-        `is_whole_session` says that its hooks would hear of all that the part's tests do.
+        It cannot if it has already read one of these variables, and saw another value. If a plugin
+        has hooks for the whole session, it also needs `is_whole_session`, which says that no test
+        of the part will have a result in another process.
         """
         seen = self.collected.seen if self.collected else None
         if not seen or self._has_workers or self.is_ending:
@@ -103,7 +105,7 @@ class ControllerProcess(Process):
         return all(given.get(name) == variables[name] for name in seen.variables & variables.keys())
 
     def stay_controller(self) -> None:
-        """Rule out that it becomes a worker later, since it is about to get one."""
+        """Note that a worker is about to attach, so this process can no longer become one."""
         self._has_workers = True
 
     def fatal_import(self) -> KnownOutcome:

@@ -30,7 +30,7 @@ STOP_SECONDS = 5.0
 
 
 class Coordinator:
-    """Starts the jobs of a run, passes each event to the object that it concerns, and ends it."""
+    """Starts a run's jobs, passes each event to the object that it concerns, and ends the run."""
 
     def __init__(self, plan: Plan, settings: RunSettings) -> None:
         out = self._out = Outbox()
@@ -47,7 +47,8 @@ class Coordinator:
         self.parts = [part for run in self._jobs for part in run.parts]
         self._is_stopped = self.is_done = False
         self._abandon_at = inf  # Processes that are still alive at this time are given up on.
-        # Tools that only install or fetch read the results of `Plan.installs` and `fetches` here.
+        # These are the results of `Plan.installs` and `Plan.fetches`, for the tools that only build
+        # environments or fetch models.
         self.install_errors: list[UserError | MachineFault] = []
         self.fetched: dict[str, messages.Fetched] = {}
         self._start_jobs()
@@ -180,7 +181,10 @@ class Coordinator:
 
 
 def _collects_at_once(part: PartRun) -> bool:
-    """Return whether nothing must happen before a part is collected, so others can wait for it."""
+    """Return whether a part is collected without waiting for a setup, a suite or another part.
+
+    An overlapping job can safely wait for such a manifest. It collects any other part itself.
+    """
     suite = part.job.suite
     return not (suite.after or suite.setup or suite.ordered or suite.exclusive)
 

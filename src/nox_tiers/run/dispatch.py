@@ -58,7 +58,8 @@ class Dispatch:
         self._one_claim: Claim | None = None  # This is set if one process runs all the tests.
         self._kinds: dict[Claim, WorkerKind] = {}
         self._lost_chunks = 0
-        # The controller is to run all tests, as one batch. If it cannot, one worker at a time does.
+        # This is True if the controller is to become the only worker, and run all tests as one
+        # batch. If that later proves impossible, ordinary workers run them, one at a time.
         self._for_controller = False
 
     @property
@@ -104,7 +105,7 @@ class Dispatch:
             by_models.setdefault(needed, []).extend(group)
         if len(by_models) == 1 and self._controller_should_run(tests):
             self._for_controller = True
-            self._kinds.clear()  # They were made for workers that run side by side.
+            self._kinds.clear()  # The cached kinds of worker were made to run side by side.
             by_models = {next(iter(by_models)): list(tests)}  # They keep pytest's order.
         self._queue(by_models.pop(frozenset(), []))
         for models, waiting in by_models.items():
@@ -115,7 +116,7 @@ class Dispatch:
         controller, plan = self.collection.controller, self._shared.plan
         if not controller or len({routed.claim for routed in tests}) != 1:
             return False
-        # The controller's own log is to have the whole output of a failed import.
+        # The controller stays a controller, so that its log shows a failed import in full.
         if self.manifest.failed_imports:
             return False
         if plan.replay and not plan.replay.ran_in_controller:
@@ -125,7 +126,8 @@ class Dispatch:
         if not self._can_convert(controller, claim, likely_devices, port=0):
             return False
         made = self._batches_of(tests)
-        # One file's memory must not be put down to the next, so measuring may need new workers.
+        # Memory that one file leaves behind would be measured as the next file's, so measuring
+        # several files may need a new worker for each.
         if claim.auto == "measuring" and len(made) > 1:
             return False
         return one_worker_will_do(made, plan.machine)
@@ -137,8 +139,10 @@ class Dispatch:
         devices: Sequence[Device],
         port: int | None,
     ) -> bool:
-        # Any test may need a second process, for a retry or because it skipped with fewer devices.
-        # A hook would then miss the other tests, or hear of a skip that does not count.
+        # Hooks in a controller that has become a worker see only the tests of that process. If a
+        # retry needs a second process, they miss the remaining tests. If a test skips with fewer
+        # devices and runs again, they see a skip that does not count. So they are sure to see the
+        # whole session only if it has one test, which will not be repeated for a skip.
         tests = self.manifest.tests
         may_skip = claim.auto == "learned" or claim.devices < seen_at_collection(self.placement)
         is_whole = len(tests) == 1 and (tests[0].demand is not None or not may_skip)
@@ -286,7 +290,10 @@ class Dispatch:
         )
 
     def attempt_ended(self, attempt: Attempt) -> None:
-        """Take the result of an attempt. A test that failed only because the hub did is not_run."""
+        """Record an attempt that has ended, or arrange for another.
+
+        A test that failed because the model hub could not deliver its model is `not_run`.
+        """
         row, self._lost_chunks = attempt.row, 0
         if row.outcome in FAILING and self.models.explains(row.message):
             self.scoreboard.record_attempt(replace(row, outcome="not_run"))

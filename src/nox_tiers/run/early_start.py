@@ -101,7 +101,8 @@ def _what_workers_lack(controller: ControllerProcess, workers: Sequence[EarlyWor
 def _unexcused_failures(workers: Sequence[EarlyWorker]) -> Iterator[KnownOutcome]:
     """Yield the workers' failed imports, apart from those that fewer devices may have caused.
 
-    As in failed_starts.py, that excuse fails if a worker with as many devices made the import.
+    As in failed_starts.py, fewer devices are no excuse if the same import worked in another worker
+    with that number of devices.
     """
     failed = {worker: worker.found.failed_imports for worker in workers if worker.found}
     for worker, failures in failed.items():
@@ -134,10 +135,11 @@ def _difference(
 def _end_placeholders(
     shared: Shared, dispatch: Dispatch, workers: Sequence[EarlyWorker]
 ) -> Steps[None]:
-    """Free the workers once there are tests for them, since the policy retires any idle worker.
+    """End the early workers' placeholder chunks, once there are real tests to give them.
 
-    Tests may have to wait for their models. The workers keep their devices for that only as long
-    as it would take to start them again.
+    If that were done sooner, the policy would find the workers idle and retire them. Tests may have
+    to wait for their models, and the workers keep their devices meanwhile, but only for as long as
+    it would take to start them again.
     """
     deadline = shared.out.now + max(worker.slot.kind.start_seconds for worker in workers)
     yield lambda: dispatch.has_queued or not dispatch.scoreboard.open or shared.out.now > deadline

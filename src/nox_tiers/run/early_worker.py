@@ -20,7 +20,7 @@ class EarlyWorker(PytestWorker):
 
     @property
     def own_variables(self) -> set[str]:
-        """The variables for which it would not use an inherited value, even if it had one."""
+        """The variables that nox or the worker's own conftests set, so it need not inherit them."""
         return {*self._variables(), *(self.found.variables if self.found else ())}
 
     @property
@@ -50,7 +50,8 @@ class EarlyWorker(PytestWorker):
         if isinstance(message, m.Found):
             self.found = message
             self.allow(None)
-            self._show_activity(None)  # Later runs must not take the wait for part of a start.
+            # End the start's span here, or the timings would count the wait as starting time.
+            self._show_activity(None)
         else:
             super().hear(message)
 
@@ -78,6 +79,7 @@ class EarlyWorker(PytestWorker):
         self.send(self._work)
 
     def _judge_exit(self, exited: Exited) -> None:
-        # Hooks may object to a session with no test, which only our wrong guess has caused.
+        # A hook may fail a session that ran no test. That is not counted for a worker that was
+        # never needed, since only our wrong guess made that session.
         if not self._was_never_needed:
             super()._judge_exit(exited)

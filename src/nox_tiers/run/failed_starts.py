@@ -68,7 +68,8 @@ class FailedStarts:
         self._deaths: Counter[tuple[int, str]] = Counter()
         self._excused: list[FailedStart] = []  # Fewer devices may be the cause of these.
         self._started: list[tuple[int, Work]] = []  # These workers got through their imports.
-        self._fatal_imports: dict[int, dict[str, FailedStart]] = {}  # The key is the devices.
+        # These are the files that workers no longer import, by the workers' number of devices.
+        self._fatal_imports: dict[int, dict[str, FailedStart]] = {}
 
     def files_to_skip(self, devices: int) -> frozenset[str]:
         """Return the files and folders that a new worker with this many devices must not import."""
@@ -92,7 +93,8 @@ class FailedStarts:
         is_blamed = self._blame_or_excuse(death)
         key = death.devices, death.file or blamed.id
         self._deaths[key] += 1
-        # One more worker shows whether it was chance, but a hang is too slow to repeat for that.
+        # At least one more worker is tried, to show whether the death was chance. A hang that has
+        # already been blamed on a test is too slow to repeat, unless the user asked for reruns.
         further_workers = blamed.reruns.times
         if not (is_blamed and death.outcome == "timed_out"):
             further_workers = max(1, further_workers)
@@ -118,7 +120,7 @@ class FailedStarts:
             self._blame_or_excuse(death._replace(chunk=self._tests))
 
     def _retry_alone(self, death: FailedStart) -> bool:
-        """Move the chunk off a shared card if the worker ran out of memory. Return whether so."""
+        """If the worker ran out of memory on a shared card, retry it alone and return True."""
         waiting = self._retries.unfinished(death.chunk)
         if not waiting or not death.ran_out_of_memory:
             return False
@@ -126,7 +128,7 @@ class FailedStarts:
         return self._retries.retry_alone(attempt._replace(trouble="out_of_memory"))
 
     def _blame_or_excuse(self, death: FailedStart) -> bool:
-        """Count the death as a failed attempt unless it has an excuse, and return whether so."""
+        """Count the death as a failed attempt and return True, or excuse it and return False."""
         has_fewer = death.devices < seen_at_collection(self._placement)
         if has_fewer and not self._another_got_past(death):
             self._excused.append(death)
@@ -167,7 +169,11 @@ class FailedStarts:
         return Attempt(routed, row, error=f"{death.cause} ({death.outcome})", reported=False)
 
     def _give_up_chunk(self, death: FailedStart) -> bool:
-        """Give the tests all devices where their marks allow. Return whether any other failed."""
+        """Deal with the tests of a chunk for which no worker could start.
+
+        An unmarked test that had fewer devices is tried again with all of them. Any other test
+        fails as the worker did. Return whether any test failed.
+        """
         has_failed = False
         for routed in self._retries.unfinished(death.chunk):
             if may_get_more(routed, self._placement):

@@ -12,7 +12,10 @@ _AHEAD_SECONDS = 0.1
 
 
 class Feed:
-    """A worker's position in its chunk, which is read from the slot since a split shortens it."""
+    """A worker's position in its chunk.
+
+    The chunk is always read from the slot, since the policy may give its tail to another worker.
+    """
 
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
@@ -50,7 +53,8 @@ class Feed:
         elapsed, position = chunk.batch.elapsed, self.position
         ahead, limit = _AHEAD_SECONDS, chunk.stop
         if not chunk.batch.measured:
-            # With no timings, trust the pace for only as many tests as it was measured over.
+            # With no timings, go by this worker's speed so far. That is a weak guess, so send no
+            # more tests ahead than the worker has already finished in this chunk.
             ahead, limit = ahead / self._slot.pace, min(limit, 2 * position - chunk.start)
         until = max(self._sent, min(position + 1, chunk.stop))
         while until < limit and elapsed[until] - elapsed[position] < ahead:

@@ -19,7 +19,10 @@ class _Reading(NamedTuple):
 
 
 class Gauge:
-    """Gives the scheduler a worker's recent use of the host, and the timeline its use in a span."""
+    """Tracks one worker's use of CPU and RAM.
+
+    The scheduler reads its recent use, and the timeline stores its total for each span.
+    """
 
     def __init__(self) -> None:
         self._last = self._span_began = _Reading()

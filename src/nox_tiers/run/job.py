@@ -76,7 +76,8 @@ class JobRun:
     def find_overlaps(self, router: Router, collecting: Mapping[PartKey, PartCollection]) -> None:
         """Tell each part which other parts may select the same tests, so it needs their manifests.
 
-        `collecting` has the collections that begin at once. This job collects any other itself.
+        `collecting` has this run's collections that wait for nothing, and these are shared. If the
+        other part is not among them, this job collects that part itself, in its own environment.
         """
         for part in self.parts:
             for other in router.overlapping(self.job, part.part):

@@ -51,10 +51,14 @@ class Collect:
     """The first message to a controller."""
 
     run: PytestRun
-    workers: int  # At most this many run at once on whole devices. With 0, it only collects.
+    # This is the most workers that can run at once, each on a whole device. With 0, the controller
+    # only collects, and then exits.
+    workers: int
     # Under `isolate`, it collects only these files. If the set is empty, it lists the files.
     only_files: frozenset[str] | None = None
-    probes: tuple[Filter, ...] | None = None  # It says which tests match these, and drops none.
+    # For `plan` and `audit`, it reports which of these filters would deselect each test, and itself
+    # deselects none.
+    probes: tuple[Filter, ...] | None = None
     crashed: frozenset[str] = frozenset()  # It must not import these files and folders.
     may_benchmark: bool = True  # This is False once the part is known to have no benchmark.
     # It sends `Configured` before it collects, and takes early workers until `Proceed` comes.
@@ -88,7 +92,9 @@ class Task(NamedTuple):
     test_group: str | None = None
     models: tuple[LocalModel, ...] = ()
     reruns_left: int | None = None  # This is set if attempts in other processes used some up.
-    env: tuple[tuple[str, str], ...] = ()  # These describe its claim, if that is not its worker's.
+    # These variables describe the test's own claim, where one worker runs tests with different
+    # claims.
+    env: tuple[tuple[str, str], ...] = ()
     is_reported: bool = False  # It has passed before in this run, and plugins have been told.
 
 
@@ -118,18 +124,20 @@ class Work:
     seed: str = ""  # This seeds whatever its tests draw at random.
     # A worker with fewer devices or a learned claim compares its tests with these, by identity.
     expected: Mapping[str, Expected] = field(default_factory=dict)
-    # These marked tests had other parameters in a worker with fewer devices. Each has the digest
-    # of the parameters that the controller saw.
+    # These tests have a `devices` mark, and had other parameters in a worker with fewer devices.
+    # The key is a test's identity, and the value is a digest of the parameters that the controller
+    # saw.
     suspects: Mapping[str, int] = field(default_factory=dict)
-    env: Mapping[str, str] = field(default_factory=dict)  # A controller sets these variables first.
+    # A controller that becomes a worker sets these variables before it runs any test.
+    env: Mapping[str, str] = field(default_factory=dict)
 
 
 class RunTasks(NamedTuple):
     """The next tests of the worker's chunk."""
 
     tasks: tuple[Task, ...]
-    # The fixtures of the test after these stay up, though it may yet go to another worker. This is
-    # None if the chunk ends here.
+    # This is the test that comes after `tasks`. pytest keeps its fixtures set up, although the test
+    # may yet go to another worker. It is None if the chunk ends here.
     following: Task | None
 
     @property
@@ -170,7 +178,7 @@ class Collecting(NamedTuple):
     """The process is about to import a test file, or the conftest of a folder."""
 
     file: str | None  # None means that the last import is done.
-    log_size: int
+    log_size: int  # The process's log has this size now, so the import's output starts here.
 
 
 class StalePreload(NamedTuple):
@@ -189,7 +197,10 @@ class PluginSummary(NamedTuple):
 
 
 class Halted(NamedTuple):
-    """A plugin has set `session.shouldfail` or `shouldstop`."""
+    """A plugin has set `session.shouldfail` or `shouldstop` in a controller.
+
+    A worker says this in `Finished.halt` instead.
+    """
 
     reason: str
 
@@ -214,6 +225,7 @@ class Configured(NamedTuple):
 class Seen(NamedTuple):
     """What a controller has seen as it collected, and so cannot change if it becomes a worker."""
 
+    # It has read the environment variables with these names.
     variables: frozenset[str] = frozenset()
     session_hooks: bool = False  # A conftest or a plugin may look at the session as a whole.
 
@@ -245,7 +257,9 @@ class Ready(NamedTuple):
 class Started(NamedTuple):
     """The worker begins an attempt of its next test."""
 
-    log_size: int  # The test's output starts here. It may have died before nox reads this.
+    # The test's output starts at this offset in the worker's log. The worker measures it, since the
+    # log may have grown by the time that nox reads this message.
+    log_size: int
 
 
 # These are the reasons for which a test may need another attempt. run/retries.py decides.

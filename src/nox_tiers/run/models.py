@@ -46,7 +46,8 @@ class PartModels:
                 self._ready[name] = LocalModel(name, fetched.path, self._declared[name].max_len)
                 continue
             failures[name] = fetched
-            if fetched.retry and not self._supplies.is_stopped:  # Else we ended it ourselves.
+            # A download that we ended ourselves, as the run stopped, is no fault of the hub.
+            if fetched.retry and not self._supplies.is_stopped:
                 self._hub_faults.add(fetched.problem.partition("\n")[0])
                 self._out.fault(Fault(fetched.problem, retry=True))
         return failures

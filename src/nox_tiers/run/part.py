@@ -152,6 +152,10 @@ class PartRun:
             self._carry_passes(manifest)
 
     def _carry_final_failures(self) -> None:
+        """When a job is run again after its machine was lost, keep the failures that it had.
+
+        Those tests do not run again, so a lost machine cannot give them a second chance.
+        """
         plan, runnable = self._shared.plan, []
         for routed in self.share.runnable:
             key = plan.carried_id(routed.test.id), *self.scoreboard.key
@@ -232,7 +236,7 @@ class PartRun:
             self.dispatch.halt(controller.halted)
         yield lambda: controller.exited
         if not self._told_finish and not controller.interrupted:
-            self._fault(controller, "while tests were to run")
+            self._fault(controller, "before all tests had run")
             self.stop("its pytest controller ended", End("kill"))
 
     def _judge(self, controller: ControllerProcess) -> None:

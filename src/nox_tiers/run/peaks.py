@@ -49,7 +49,7 @@ class Peaks:
         return [_rounded(peak) for peak in peaks]
 
     def has_left_memory(self, capacity: int) -> bool:
-        """Return whether tests have left so much behind that the next would seem to need it too."""
+        """Return whether memory that tests left in use would spoil the next test's measurement."""
         pairs = zip_longest(self._last or (), self._after_imports, fillvalue=0)
         first, *others = [now - before for now, before in pairs] or [0]
         return first > _CONTEXT_SHARE * capacity or any(growth >= _STEP for growth in others)

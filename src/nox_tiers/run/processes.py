@@ -24,7 +24,7 @@ class Process:
     """Keeps one child's time limit, and the record of how it ended."""
 
     role: Literal["controller", "worker", "other"] = "other"
-    is_script = False  # A user's shell script may install packages.
+    is_script = False  # This is True for a user's shell script, which may install packages.
 
     def __init__(self, out: Outbox, name: str) -> None:
         self._out, self.name = out, name
@@ -156,10 +156,11 @@ class Processes:
         self._in_line.append(process)
 
     def start_those_due(self, *, queue_lacks_ram: bool) -> None:
-        """Start waiting processes while fewer are importing than the host has cores.
+        """Start waiting processes while there is a turn to import, and RAM to spare.
 
-        One that has been importing for very long no longer counts. `queue_lacks_ram` says that the
-        scheduler is itself holding workers back for want of RAM, so that one message covers both.
+        There is one turn for each core, and at least two. A process gives up its turn after
+        START_TURN_SECONDS, even if it is still importing. `queue_lacks_ram` says that the scheduler
+        is itself holding workers back for want of RAM, so that one message covers both waits.
         """
         recently = self._out.now - START_TURN_SECONDS
         lacks_ram = queue_lacks_ram

@@ -205,7 +205,8 @@ class PytestWorker(WorkerProcess):
         if self.phase != "testing":
             self._test_start, self._test_attempts = self._out.now, 0
             self.slot.begin_test(self._feed.position, self._out.now)
-            # A chunk may have several files, and what each uses of the host is learned by its span.
+            # A chunk may have several files. Each gets its own span on the timeline, from which the
+            # timings learn how much CPU and RAM that file uses.
             if (file := self._feed.current().test.file) != self._file_shown:
                 self._show_file(file)
             self._out.put(Doing(self.name, self._feed.current().test.id, self.labels))
@@ -249,7 +250,7 @@ class PytestWorker(WorkerProcess):
             self.retire()
 
     def _would_measure_wrongly(self) -> bool:
-        """Return whether memory that earlier tests left behind would be put down to the next.
+        """Return whether memory that earlier tests left behind would spoil the next measurement.
 
         If the session fixtures were slow, they probably own that memory. A new worker would only
         set them up again, so this one is kept.

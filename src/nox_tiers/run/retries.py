@@ -1,9 +1,12 @@
 """Decides whether a test runs again in another process, and remembers that until it does.
 
-A failed attempt always counts. It is followed by another only if the user asked for reruns, or if
-its own words show that a neighbour caused it, and a later pass is then `flaky`. An attempt does
-not count only if the test did not fail: it skipped, or its worker did not collect it as the
-controller did, and the worker's devices may be the reason.
+A failed attempt counts. It is followed by another only if the user asked for reruns, or if its
+error shows that another test on the same card or host caused it (see neighbours.py). A later pass
+is then `flaky`.
+
+An attempt is discarded only if the worker's devices may explain it: the test skipped, went
+differently under an xfail mark, or was not collected as the controller had collected it. The test
+then runs again with all devices.
 
 Reruns within one process are left to pytest-rerunfailures, as under plain pytest. Workers that
 die before their first test are handled in failed_starts.py.
@@ -35,8 +38,8 @@ class Attempt(NamedTuple):
     row: Row  # The test gets this row if no other attempt follows.
     trouble: Trouble | None = None
     error: str = ""  # The patterns of `only_rerun` are matched against this text.
-    # This is False for a crash, a timeout, a command or a gang, which no one pytest has reported
-    # or rerun.
+    # This says that a worker's pytest has reported the attempt, and has made any reruns. It is
+    # False for a crash, a timeout, a command or a gang, so nox does both for those.
     reported: bool = True
 
 
@@ -59,7 +62,7 @@ class Retries:
         *,
         in_one_process: bool,
     ) -> None:
-        """Where one process runs the whole part, no test can be moved away from its neighbours."""
+        """`in_one_process` says that one process runs all tests, so none is retried alone."""
         self._out, self._scoreboard, self._placement = out, scoreboard, placement
         self._tests, self._in_one_process = tests, in_one_process
         # Failed tests wait here, with their next claims, until their worker hands its chunk back.
@@ -95,7 +98,7 @@ class Retries:
         return False
 
     def retry_alone(self, attempt: Attempt) -> bool:
-        """Plan an attempt with no neighbours, if they caused this failure. Return whether so."""
+        """If neighbours caused this failure, plan an attempt without them and return True."""
         retry = None if self._in_one_process else retry_without_neighbours(attempt)
         if retry:
             self._plan_after_failure(attempt, retry.claim)
@@ -200,15 +203,17 @@ def retry_after_difference(attempt: Attempt, placement: Placement) -> Retry | No
     if may_get_more(attempt.test, placement):
         return retry_with_all_devices(placement)
     if attempt.trouble == "other_parameters":
-        return Retry(all_devices)  # They may differ in every process, as a free port does.
+        # The parameters may differ in every process, as a free port does. An attempt with all
+        # devices shows whether the devices were the cause.
+        return Retry(all_devices)
     return None
 
 
 def retry_with_all_devices(placement: Placement) -> Retry:
     devices = seen_at_collection(placement)
     note = (
-        f"skipped or differed with fewer devices, and so got all {devices}, as later runs will at "
-        "once; to give a test fewer, add a devices mark"
+        f"skipped or differed with fewer devices, and so got all {devices}, which later runs will "
+        "give from the start; to give a test fewer, add a devices mark"
     )
     return Retry(Claim(devices), note)
 
@@ -235,8 +240,9 @@ def retry_without_neighbours(attempt: Attempt) -> Retry | None:
     if claim.shared and not is_learned:
         note = (
             f"{test_id} ran out of memory on a shared device, and was tried again alone: its "
-            f"claim of {show_size(claim.memory)} is too small, or a neighbour upset its engine; "
-            "raise its memory=, or give the engine a fixed size"
+            f"claim of {show_size(claim.memory)} is too small, or another test changed the free "
+            "memory that its engine had measured; raise its memory=, or give the engine a fixed "
+            "size"
         )
         return Retry(claim._replace(shared=False), note)
     return None

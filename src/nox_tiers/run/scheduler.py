@@ -38,7 +38,9 @@ from nox_tiers.run.waits import DeviceWait, StartGaps
 from nox_tiers.run.worker import WorkerProcess
 
 _BURST_SECONDS = 0.4  # Before the first worker starts, wait this long for a further manifest.
-_LOOK_SECONDS = 0.15  # With this interval, the host is looked at on every second tick.
+# A look reads the host's ledger and asks the driver (`LookAtHost`). With this interval, there is
+# one on every second tick.
+_LOOK_SECONDS = 0.15
 
 
 class Scheduler:
@@ -125,7 +127,10 @@ class Scheduler:
             self._state.set_usual(cores, int(fmean(gauge.ram for gauge in measured)))
 
     def _book_turns(self) -> None:
-        """Book the turns to import afresh, since workers seldom take as long as was expected."""
+        """Tell the policy which workers are still importing, since only a few may do so at once.
+
+        This is done at each look, because a start seldom takes just as long as was estimated.
+        """
         self._starting = [
             worker
             for worker in self._in_slot.values()
@@ -144,7 +149,8 @@ class Scheduler:
         self._forget_what_has_ended()
         if state.queues and any(worker.phase != "starting" for worker in self._starting):
             self._must_look = True  # A turn to import has become free for another worker.
-        # While manifests are pouring in, the first to come must not take every device.
+        # Several parts may finish collecting at almost the same time. Wait briefly for the others,
+        # or the first would take every device before the policy has seen their tests.
         is_in_burst = self._parts_collecting and state.now - self._last_collected < _BURST_SECONDS
         if is_in_burst and not state.slots:
             return

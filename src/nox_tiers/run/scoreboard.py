@@ -29,7 +29,8 @@ class Scoreboard:
     def __init__(self, shared: Shared, job: Job, part: Part) -> None:
         self._shared, self._out, self._job = shared, shared.out, job
         self.key: PartKey = (*job.key, part.index)
-        # Until the part's tests are known, the part itself stands in for them.
+        # Until the part's tests are known, one row is expected for the part as a whole, so a part
+        # that is stopped before it has collected still shows as not run.
         self._open: dict[str, None] = {job.label(part): None}
         self.rows: dict[str, Row] = {}
         self.failures = self._maxfail = 0

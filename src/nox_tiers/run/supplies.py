@@ -131,7 +131,7 @@ class Supplies:
     def fetch(
         self, models: Mapping[str, EnvironmentSpec], env: Mapping[str, str]
     ) -> Steps[dict[str, Fetched]]:
-        """Fetch each model with the given environment, which must already be installed."""
+        """Fetch each model in the environment that it maps to, which must be installed already."""
         downloads = {model: self._download(model, models[model], env) for model in models}
         yield lambda: all(download.exited for download in downloads.values())
         return {model: download.result() for model, download in downloads.items()}

@@ -1,7 +1,8 @@
 """Lets work that spans many events be written from top to bottom.
 
-A task is a generator. It yields a condition, and goes on once an event has made that true. Every
-condition is checked after every event, so where hundreds of tasks may wait, they yield a `Flag`.
+A task is a generator. It yields a condition, and goes on once an event has made that true. All
+conditions are checked after each event, except the routine ones (`_is_routine` in coordinator.py).
+That would be slow where hundreds of tasks may wait, so those yield a `Flag`.
 """
 
 from __future__ import annotations

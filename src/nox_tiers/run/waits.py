@@ -92,7 +92,8 @@ class StartGaps:
 
     def __init__(self, out: Outbox) -> None:
         self._out = out
-        # Each worker is kept with the last time at which it was seen not to be ready.
+        # The value is the last time at which the worker was not ready, so it tells how long the
+        # worker has been waiting only for those ahead of it.
         self._line: dict[WorkerProcess, float] = {}
 
     def join(self, worker: WorkerProcess) -> None:

@@ -1,4 +1,4 @@
-"""The part of the coordinator's view of a worker that is the same for pytest and for a command."""
+"""The base class of the coordinator's workers, whether they run pytest or a command."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class WorkerProcess(Process):
         self.dispatch = slot.kind.owner
         self.claim = self.dispatch.claim_of(slot.kind)
         self._devices = [shared.plan.machine.devices[index] for index in slot.mask]
-        # These name the devices that are counted for the worker, which may see further ones.
+        # These name the devices that the worker is expected to use. Under devices="auto", it may
+        # see more.
         self.labels = tuple(device.label for device in self._devices[: len(slot.devices)])
         self._port: int | None = None
         self._log = f"{name}.log"
