@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterable, Iterator, Sequence
 
+from markupsafe import Markup
+
 from nox_tiers.ci.headline import not_judged
+from nox_tiers.ci.markup import html
 from nox_tiers.ci.plan import BuildPlan
 from nox_tiers.results import comparing
 from nox_tiers.results.junit import headline
-from nox_tiers.results.outcomes import FAILING
 from nox_tiers.results.rerun import RerunCommands
 from nox_tiers.results.result import Result, Row
 from nox_tiers.results.terminal import summary
 from nox_tiers.results.terminal.summary import lines_of_steps, time_and_cost
 from nox_tiers.results.verdict import is_over
-from nox_tiers.terminal_text import one_line, printable
+from nox_tiers.terminal_text import one_line
 from nox_tiers.usage.savings import savings_block
 from nox_tiers.wording import shorten
 
@@ -34,25 +35,25 @@ def style_of(result: Result, plan: BuildPlan) -> str:
     return "success"
 
 
-def annotation(result: Result, plan: BuildPlan) -> str:
-    """Return the HTML. No block contains a blank line, after which Markdown would take over."""
+def annotation(result: Result, plan: BuildPlan) -> Markup:
     assert result.build
     facts = [time_and_cost(result.build), *lines_of_steps(result.build)]
     # The last line of a summary says "passed", which is not known of steps that were not judged.
     if result.status != "passed" or not not_judged(result, plan):
         facts.insert(0, summary.last_line(result))
-    blocks = [f"<p><strong>{_line(result.build.headline, 2000)}</strong></p>", _paragraph(facts)]
+    first_line = one_line(result.build.headline, 2000)
+    blocks = [html("<p><strong>{}</strong></p>", first_line), _paragraph(facts)]
     if result.tiers:
         rows = _what_fits(_budget_rows(result), _BUDGET_BYTES, "<tr><td>{}</td></tr>")
-        blocks.append(f"<table>{''.join(rows)}</table>")
+        blocks.append(html("<table>{}</table>", Markup().join(rows)))
     if result.comparison:
-        blocks.append(f"<p>{_line(comparing.heading(result.comparison))}.</p>")
+        blocks.append(html("<p>{}.</p>", _line(comparing.heading(result.comparison))))
         blocks += [_folded_list(*titled) for titled in comparing.lists(result.comparison)]
     # The facts above already have a line for each fault that is about a step.
     faults = (_preformatted(fault.message) for fault in result.faults if not fault.step)
     blocks += _what_fits(faults, _FAULT_BYTES, "<p>{}</p>")
     reruns = RerunCommands(result)
-    failures = (_failure(row, reruns) for row in result.tests if row.outcome in FAILING)
+    failures = (_failure(row, reruns) for row in result.failed_rows)
     blocks += _what_fits(failures, _FAILURE_BYTES, "<p>{}</p>")
     flaky = [row for row in result.tests if row.outcome == "flaky"]
     quarantined = [row for row in result.tests if row.outcome == "quarantined"]
@@ -61,53 +62,61 @@ def annotation(result: Result, plan: BuildPlan) -> str:
         _folded_list("Flaky", [f"{row.id} ({row.attempts} attempts)" for row in flaky]),
         _folded_list("Quarantined", [row.id for row in quarantined]),
         _folded_list("Held", result.held),
-        _paragraph([f"{title}:", *savings]) if savings else "",
+        _paragraph([f"{title}:", *savings]) if savings else Markup(),
         _folded_list("Notes", result.notes),
     ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return Markup("\n\n").join(filter(None, blocks)) + "\n"
 
 
-def _budget_rows(result: Result) -> Iterator[str]:
-    def row(cells: Iterable[str], tag: str = "td") -> str:
-        return f"<tr>{''.join(f'<{tag}>{_line(cell)}</{tag}>' for cell in cells)}</tr>"
+def _budget_rows(result: Result) -> Iterator[Markup]:
+    def row(cell: str, texts: Iterable[str]) -> Markup:
+        return html("<tr>{}</tr>", Markup().join(html(cell, _line(text)) for text in texts))
 
-    yield row(["", "wall-clock", "budget", "used", "not counted in the budget"], "th")
+    yield row("<th>{}</th>", ["", "wall-clock", "budget", "used", "not counted in the budget"])
     for tier in result.tiers:
-        yield row([tier.name, *summary.against_budget(tier), summary.beside_the_clock(tier)], "th")
+        waits = summary.beside_the_clock(tier)
+        yield row("<th>{}</th>", [tier.name, *summary.against_budget(tier), waits])
     for suite in sorted(result.suites, key=lambda suite: -suite.seconds):
         name = f"{suite.tier}: {suite.name} on {suite.hardware}"
-        yield row([name, *summary.against_budget(suite), ""])
+        yield row("<td>{}</td>", [name, *summary.against_budget(suite), ""])
 
 
-def _failure(row: Row, reruns: RerunCommands) -> str:
-    title = f"{row.outcome}: <code>{_line(row.id)}</code> on {_line(row.hardware)}"
+def _failure(row: Row, reruns: RerunCommands) -> Markup:
+    """A test's own words go in <code> or <pre>, where no service turns "@name" into a link."""
+    title = html("{}: <code>{}</code> on {}", row.outcome, _line(row.id), _line(row.hardware))
     if row.owners:
-        title += f" ({_line(' '.join(row.owners))})"
+        title += html(" ({})", _line(" ".join(row.owners)))
+    if error := headline(row.message):
+        title += html(": <code>{}</code>", one_line(error, 120))
     commands = reruns.command(row)
     if elsewhere := reruns.on_cluster(row):
         commands += f"\n# without such a machine:\n{elsewhere}"
-    return (
-        f"<details><summary>{title}: {_line(headline(row.message), 120)}</summary>"
-        f"<pre><code>{_escaped(shorten(commands, 20_000))}</code></pre>"
-        f"{_preformatted(row.message)}</details>"
+    return html(
+        "<details><summary>{}</summary><pre><code>{}</code></pre>{}</details>",
+        title,
+        shorten(commands, 20_000),
+        _preformatted(row.message),
     )
 
 
-def _paragraph(lines: Iterable[str]) -> str:
-    texts = (f"{_line(line)}<br>" for line in lines if line)
-    return f"<p>{''.join(_what_fits(texts, _LIST_BYTES, '{}'))}</p>"
+def _paragraph(lines: Iterable[str]) -> Markup:
+    texts = (html("{}<br>", _line(line)) for line in lines if line)
+    return html("<p>{}</p>", Markup().join(_what_fits(texts, _LIST_BYTES, "{}")))
 
 
-def _folded_list(title: str, lines: Sequence[str]) -> str:
+def _folded_list(title: str, lines: Sequence[str]) -> Markup:
     if not lines:
-        return ""
-    items = (f"<li><code>{_line(line)}</code></li>" for line in lines)
-    body = "".join(_what_fits(items, _LIST_BYTES, "<li>{}</li>"))
-    return f"<details><summary>{title}: {len(lines):,}</summary><ul>{body}</ul></details>"
+        return Markup()
+    items = (html("<li><code>{}</code></li>", _line(line)) for line in lines)
+    return html(
+        "<details><summary>{}</summary><ul>{}</ul></details>",
+        f"{title}: {len(lines):,}",
+        Markup().join(_what_fits(items, _LIST_BYTES, "<li>{}</li>")),
+    )
 
 
-def _what_fits(blocks: Iterable[str], room: int, wrapper: str) -> Iterator[str]:
-    """Yield the blocks that fit in `room` bytes, and then a count of the rest in `wrapper`."""
+def _what_fits(blocks: Iterable[Markup], room: int, template: str) -> Iterator[Markup]:
+    """Yield the blocks that fit in `room` bytes, and then a count of the rest in `template`."""
     omitted = 0
     for block in blocks:
         room -= len(block.encode()) + 2
@@ -116,16 +125,12 @@ def _what_fits(blocks: Iterable[str], room: int, wrapper: str) -> Iterator[str]:
         else:
             omitted += 1
     if omitted:
-        yield wrapper.format(f"and {omitted:,} more, in this step's artifacts")
+        yield html(template, f"and {omitted:,} more, in this step's artifacts")
 
 
-def _preformatted(message: str) -> str:
-    return f"<pre>{_escaped(shorten(message, _MESSAGE_CHARACTERS))}</pre>"
+def _preformatted(message: str) -> Markup:
+    return html("<pre>{}</pre>", shorten(message, _MESSAGE_CHARACTERS))
 
 
-def _line(text: str, most: int = 1000) -> str:
-    return _escaped(one_line(text, most))
-
-
-def _escaped(text: str) -> str:
-    return html.escape(printable(text)).replace("\n", "&#10;")
+def _line(text: str) -> str:
+    return one_line(text, 1000)

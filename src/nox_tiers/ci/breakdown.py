@@ -9,7 +9,6 @@ after the noxfile has called `register()`. Before that call, no code of ours is 
 from __future__ import annotations
 
 import atexit
-import html
 import json
 import os
 from collections.abc import Collection
@@ -56,6 +55,7 @@ class Breakdown:
         atexit.unregister(self._announce)
 
     def _announce(self) -> None:
+        from nox_tiers.ci.markup import html
         from nox_tiers.terminal_text import one_line
 
         if not (service := self._service):
@@ -65,12 +65,12 @@ class Breakdown:
         what = _NO_PIPELINE if self.tool == "pipeline" else _NO_VERDICT
         # A line that ends in a colon only introduces the next, which names the place.
         first, _, rest = self._cause.replace(":\n", ": ", 1).partition("\n")
-        line = html.escape(one_line(f"{self._move}: {what}. {first}", 1000))
-        more = html.escape(rest[:20_000]).replace("\n", "&#10;")
+        line = one_line(f"{self._move}: {what}. {first}", 1000)
+        page = html("<p><strong>{}</strong></p>", line) + "\n"
+        if rest:
+            page += "\n" + html("<pre>{}</pre>", rest[:20_000]) + "\n"
         with suppress(MachineFault):
-            service.publish_breakdown(
-                f"<p><strong>{line}</strong></p>\n" + (f"\n<pre>{more}</pre>\n" if more else "")
-            )
+            service.publish_breakdown(page)
 
 
 def _failing_pipeline() -> str:

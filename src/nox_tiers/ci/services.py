@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from nox_tiers.ci.build import Build
 from nox_tiers.ci.buildkite import service as buildkite
@@ -13,6 +13,9 @@ from nox_tiers.ci.handover import Gathered, PipelineOptions
 from nox_tiers.ci.plan import BuildPlan
 from nox_tiers.project.specs import HardwareSpec, Project, TierSpec
 from nox_tiers.results.terminal.log import Log
+
+if TYPE_CHECKING:
+    from markupsafe import Markup
 
 
 class Service(Protocol):
@@ -49,10 +52,10 @@ class Service(Protocol):
     def gather(self, tiers: Sequence[str], folders: Sequence[Path], place: str) -> Gathered:
         """Fetch the plan and the jobs' results. `place` is the noxfile's folder in the checkout."""
 
-    def publish(self, html: str, style: str, plan: BuildPlan) -> None:
+    def publish(self, html: Markup, style: str, plan: BuildPlan) -> None:
         """Show the verdict on the build's page. `style` is "success", "warning" or "error"."""
 
-    def publish_breakdown(self, html: str) -> None:
+    def publish_breakdown(self, html: Markup) -> None:
         """Show on the build's page why there is no plan, or no verdict."""
 
 

@@ -1,8 +1,10 @@
 """What a build's verdict expects, whose move its first line says it is, and what it shows."""
 
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
+from markdown_it import MarkdownIt
 from support.made_results import made_result
 
 from nox_tiers.ci.annotation import annotation, style_of
@@ -202,11 +204,36 @@ def test_lost_steps_are_all_named_and_the_reader_is_sent_to_the_log():
     assert "before nox started. Retry other too. Check the log first" in line
 
 
+def test_a_users_text_stays_text_once_the_service_has_read_the_markdown():
+    text = "</pre><b>&amp; `a` | *b* {0} @name\n\n# c\r\r    d\n \n[e](f)\udc80"
+    result = verdict(*BOTH, comparison=Comparison(text, new=(text,)))
+    row = replace(result.tests[0], id=text, outcome="failed", message=text, owners=(text,))
+    result = replace(
+        result,
+        tests=(replace(row, hardware=text), replace(row, outcome="flaky")),
+        suites=(replace(result.suites[0], name=text),),
+        faults=(Fault(text),),
+        notes=(text,),
+        held=(text,),
+        build=replace(result.build, headline=text),
+    )
+    body = annotation(result, PLAN)
+    assert {block.type for block in MarkdownIt().parse(body)} == {"html_block"}
+    page = ElementTree.fromstring(f"<div>{body}</div>".replace("<br>", "<br/>"))
+    spelled = text.replace("\r", r"\r").replace("\udc80", r"\udc80")
+    assert [pre.text for pre in page.iter("pre") if pre.text] == [spelled, spelled]
+    in_one_line = spelled.replace("\n", r"\n")
+    for place in ("p/strong", "details/summary/code", "details/ul/li/code"):
+        assert page.findtext(place) == in_one_line
+    assert page.findtext("details/summary/code[2]") == text.partition("\n")[0]
+    assert page.find(".//b") is None
+
+
 def test_the_annotation_of_a_disaster_fits():
     result = verdict(made_result(1500, failing=range(1500)))
     rows = tuple(replace(row, message="<é>\n\n" * 1000) for row in result.tests)
     body = annotation(replace(result, tests=rows), PLAN)
     assert len(body.encode()) < 2**20
-    assert "more, in this step's artifacts" in body
+    assert "more, in this step's artifacts" in body.unescape()
     assert "<é>" not in body
     assert body.count("<details>") == body.count("</details>") > 0
