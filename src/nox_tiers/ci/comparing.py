@@ -15,7 +15,7 @@ from pathlib import Path
 from nox_tiers.ci.plan import BuildPlan
 from nox_tiers.plan.resolving import with_included
 from nox_tiers.project.specs import Project
-from nox_tiers.results.comparing import compare
+from nox_tiers.results.comparing import compare, key_across_tiers
 from nox_tiers.results.history.format import Summary
 from nox_tiers.results.history.store import HistoryStore
 from nox_tiers.results.history.summaries import last_passes, passing_in
@@ -44,8 +44,10 @@ class _Base:
         if self.is_whole:
             return compare(result, self.result, name, checkout)
         # A test that this result lacks may only have been kept from running, so it is not new.
-        known = {_place(row) for row in self.result.tests if row.outcome != "not_run"}
-        rows = tuple(row for row in result.tests if row.outcome in FAILING or _place(row) in known)
+        known = {key_across_tiers(row) for row in self.result.tests if row.outcome != "not_run"}
+        rows = tuple(
+            row for row in result.tests if row.outcome in FAILING or key_across_tiers(row) in known
+        )
         comparison = compare(replace(result, tests=rows), self.result, name, checkout)
         return replace(comparison, new=(), vanished=())
 
@@ -126,21 +128,14 @@ def _by_commit(summaries: Mapping[str, Summary]) -> dict[str, dict[str, Summary]
 def _find_base(
     store: HistoryStore, choices: Iterable[Mapping[str, Summary]], tiers: Sequence[str]
 ) -> _Base | None:
-    """Return a result from the first of the choices that has one, such as one commit's summaries.
+    """Return the result to compare with, or None if there is none.
 
-    It is the result that was written last, of the first of these tiers that has any.
+    Each choice is a set of summaries, such as those of one commit. The choices are tried in order,
+    and for each of them the tiers. Of several results of one tier, the last written is taken.
     """
     for summaries, wanted in product(choices, tiers):
-        names = [
-            name
-            for name, summary in summaries.items()
-            if any(tier.name == wanted for tier in summary.tiers)
-        ]
+        names = [name for name, summary in summaries.items() if summary.has_tier(wanted)]
         # Names sort by time, and a verdict writes its result after the attempts that it replaced.
         if names and (result := store.results([max(names)]).get(max(names))):
             return _Base(result, summaries[max(names)].is_whole)
     return None
-
-
-def _place(row: Row) -> tuple[str, str, str]:
-    return row.id, row.suite, row.hardware

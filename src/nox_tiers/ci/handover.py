@@ -29,7 +29,7 @@ class PipelineOptions(argparse.Namespace):
     """The options of `pipeline`, which cli/pipeline.py explains, and two facts about its call."""
 
     prefix: str  # Every session's name begins with this.
-    folder: str  # The noxfile's folder within the checkout is empty, or ends in a slash.
+    folder: str  # This is the noxfile's folder within the checkout. It is empty, or ends in "/".
     service: str
     tier: list[str] | None
     changed: str | None
@@ -56,7 +56,8 @@ class Gathered:
     plan: BuildPlan
     results: Sequence[Result]
     states: Mapping[str, State] = field(default_factory=dict)  # These are by the steps' keys.
-    doubts: Sequence[str] = ()  # Any of these keeps the build from passing, whatever the results.
+    # These are failures that only the service knows of. They fail a build whose results all pass.
+    doubts: Sequence[str] = ()
     usage: Sequence[Usage] = ()  # It is gathered only if the build writes the history.
 
 

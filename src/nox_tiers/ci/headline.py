@@ -48,7 +48,7 @@ def headline(result: Result, plan: BuildPlan) -> str:
 
 
 def not_judged(result: Result, plan: BuildPlan) -> str:
-    """Return words for the steps that are known to be out of the verdict's sight, if any are.
+    """Return a phrase for the steps that the verdict cannot judge, or "" if it knows of none.
 
     A step's outcome does not cover the steps that it uploaded, and the agent cannot list those. Nor
     can it be asked about a step whose key the upload has changed. So the build may be red although

@@ -43,7 +43,8 @@ class Planner:
         written = raw_steps(self.project, plan.tiers)
         declared = self._graph(plan, written, steps, running=())
         job_keys = {step.key for step in steps}
-        needed_by: dict[str, str] = {}  # A raw step that starts by itself waits for these keys.
+        # A job must run if a raw step that starts by itself waits for it. This names that step.
+        needed_by: dict[str, str] = {}
         for key, raw in declared.items():
             if not (key in job_keys or raw.is_held or raw.gates):
                 needed_by |= dict.fromkeys(raw.after, key)

@@ -45,7 +45,7 @@ class StepFate(Enum):
         self.ending, self.words = ending, words
 
 
-# If a step has left no results, the service's word on it is all there is.
+# A step that has left no results is judged by the state that the service reports.
 _BY_STATE: dict[State, StepFate] = {
     "passed": StepFate.PASSED,
     "failed": StepFate.RAW_STEP_FAILED,
@@ -64,9 +64,9 @@ class JudgedStep:
 
     step: PlannedStep
     fate: StepFate
-    cause: str = ""  # This fills the gap in the fate's words.
+    cause: str = ""  # This replaces the {} in the fate's words.
     shards: tuple[int, ...] = ()  # If the step has several shards, the fate is about these.
-    runs: tuple[Run, ...] = ()  # A job has the latest attempt of each of its shards here.
+    runs: tuple[Run, ...] = ()  # For a job, these are the latest attempts of its shards.
 
     @property
     def ending(self) -> Ending:

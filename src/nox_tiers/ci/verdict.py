@@ -38,7 +38,7 @@ def judge_build(gathered: Gathered, how_held: str = "held") -> Result:
     faults = [fault for judged in steps for fault in _faults_of(judged)]
     held_suites = {suite for job in without_runs for suite in job.suites}
     merged = merge(results, faults, may_be_empty=not results, held_suites=held_suites)
-    # If the build is red anyway, the doubts would only repeat its cause.
+    # A doubt says that a job failed for no known reason. If the build is red, the reason is known.
     if gathered.doubts and merged.status == "passed":
         doubts = [Fault(doubt, retry=True) for doubt in gathered.doubts]
         merged = merge(results, doubts, may_be_empty=True)

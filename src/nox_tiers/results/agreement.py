@@ -52,7 +52,10 @@ def conditions_by_part(runs: Sequence[Run]) -> list[dict[PartKey, Conditions]]:
 
 
 def _created_by(run: Run) -> set[str]:
-    """Return the files, and the crowded folders, that did not exist when the run began."""
+    """Return what the run wrote that did not exist when it began.
+
+    An entry that ends in "/" stands for a folder with too many files to list them one by one.
+    """
     at_start = run.info.data or {}
     folders = {f"{folder}/" for entry in at_start for folder in PurePosixPath(entry).parents}
     return set(run.written).difference(at_start, folders)

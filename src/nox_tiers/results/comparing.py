@@ -28,7 +28,8 @@ def compare(result: Result, base: Result, name: str, root: Path) -> Comparison:
 
     `base` may be a run of a wider tier, and `result` may have left suites out.
     """
-    now, before = _by_test(result), _by_test(base)
+    now = {key_across_tiers(row): row for row in result.tests}
+    before = {key_across_tiers(row): row for row in base.tests}
     newly_failing, also_failing, fixed, now_skipped, new, slower = [], [], [], [], [], []
     seconds_added = 0.0
     for key, row in now.items():
@@ -106,9 +107,9 @@ def _vanished(result: Result, absent: list[Row], root: Path) -> list[Row]:
     return vanished
 
 
-def _by_test(result: Result) -> dict[tuple[str, str, str], Row]:
-    """Index the rows without their tier, so that two tiers can be compared."""
-    return {(row.id, row.suite, row.hardware): row for row in result.tests}
+def key_across_tiers(row: Row) -> tuple[str, str, str]:
+    """Return the key by which the same test is found in the result of another tier."""
+    return row.id, row.suite, row.hardware
 
 
 def _ids(rows: list[Row]) -> tuple[str, ...]:

@@ -261,7 +261,7 @@ class Selected:
     outside: dict[str, str] = field(default_factory=dict)  # Digests of neighbouring modules.
     by_usage: ByUsage | None = None
     installed: Installed | None = None
-    started_over: bool = False  # It was collected twice, since its early workers were in doubt.
+    started_over: bool = False  # It was collected again, as early workers may have disturbed it.
 
     @property
     def held(self) -> tuple[str, ...]:

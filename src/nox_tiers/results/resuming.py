@@ -52,7 +52,7 @@ def to_resume(
     jobs.update(job for old in earlier.runs for job in old.info.job_keys)
     if not (run.is_narrowed_by_user or run.selects_by_usage) and jobs <= run.job_keys:
         return [*rows]
-    # This run does less than the earlier one, so it may not meet the cause of a fault again.
+    # This run does less than the earlier one. It might not notice a fault again, so those are kept.
     parts = {row.part_key for row in rows}
     faults = [fault for fault in earlier.faults if not fault.retry and fault.part not in parts]
     return [*rows, *faults]

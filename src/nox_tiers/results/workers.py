@@ -78,12 +78,12 @@ class WorkerRows:
     """What one worker ran. A test is given by the index of its row in the result."""
 
     tests: list[int] = field(default_factory=list)  # These are in order of time.
-    attempts: list[tuple[int, EarlierAttempt]] = field(default_factory=list)  # These were replaced.
+    # These are the attempts that later ones replaced.
+    attempts: list[tuple[int, EarlierAttempt]] = field(default_factory=list)
 
 
-WorkByWorker = dict[
-    tuple[str, str | None], WorkerRows
-]  # The keys are a run's id and a worker's name.
+# The keys are a run's id and a worker's name.
+WorkByWorker = dict[tuple[str, str | None], WorkerRows]
 
 
 def work_by_worker(result: Result) -> WorkByWorker:
@@ -97,9 +97,8 @@ def work_by_worker(result: Result) -> WorkByWorker:
         if row.worker and row.start is not None:
             by_worker.setdefault((run, row.worker), WorkerRows()).tests.append(index)
         for attempt in row.earlier:
-            by_worker.setdefault((run, attempt.worker), WorkerRows()).attempts.append(
-                (index, attempt)
-            )
+            work = by_worker.setdefault((run, attempt.worker), WorkerRows())
+            work.attempts.append((index, attempt))
     for work in by_worker.values():
         work.tests.sort(key=lambda index: result.tests[index].start or 0.0)
     return by_worker

@@ -113,7 +113,7 @@ def state_of(step: str) -> State:
 
 
 def remember(key: str, value: str, *, seconds: float = 5) -> None:
-    """Store a value in the build's meta-data. A failure is left for its reader to report."""
+    """Store a value in the build's meta-data. If that fails, the step that needs it reports it."""
     with suppress(MachineFault):
         _call("meta-data", "set", key, value, seconds=seconds)
 

@@ -52,11 +52,11 @@ def awaiting_label(project: Project, tier: TierSpec, options: PipelineOptions) -
 
 
 def _writer(project: Project, options: PipelineOptions, plan: BuildPlan | None) -> StepWriter:
-    # The queue of this very step is known to have nox, unless nox is only in an image.
+    # The last resort is the queue of the uploading step, whose agents can evidently run nox.
     here = HardwareSpec("here", queue=os.environ.get("BUILDKITE_AGENT_META_DATA_QUEUE"))
     helper = _helper_group(project, options.verdict_on, here)
-    # That group cannot be used if it depends on a step that has not been uploaded yet, or on one
-    # that may wait for a person.
+    # The helper group cannot be used if it depends on a step that has not been uploaded yet, or on
+    # one that may wait for a person.
     obstacles = set(map(named_by, dependencies_of(helper.step)))
     if plan:
         obstacles &= {step.key for step in plan.steps if step.is_barrier or not step.is_awaited}

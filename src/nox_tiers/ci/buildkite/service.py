@@ -153,7 +153,7 @@ def _states_of(plan: BuildPlan) -> dict[str, State]:
     keys = [step.key for step in plan.steps if not step.is_barrier]
     with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
         states = dict(zip(keys, pool.map(agent.state_of, keys), strict=True))
-    for step in plan.raw:  # A job's results can speak for it, but a raw step has none.
+    for step in plan.raw:  # Unlike a job, a raw step leaves no results to be judged by.
         if states.get(step.key) == "unknown" and step.is_awaited and not step.may_be_skipped:
             raise MachineFault(f"buildkite-agent cannot tell how the step {step.key} ended")
     return states

@@ -367,7 +367,8 @@ def _send(answer: "dict[str, Any]") -> None:
 def main() -> None:
     for number in (signal.SIGALRM, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(1))
-    signal.signal(signal.SIGHUP, lambda *_: None)  # The input ends too, and at a safer moment.
+    # A hang-up also closes the input. Stopping for that cannot cut a request short.
+    signal.signal(signal.SIGHUP, lambda *_: None)
     agent, unread = Agent(), bytearray()
     try:
         _send({"value": None})

@@ -42,7 +42,7 @@ class Follower:
         self._usual_capacity = _CAPACITY_OF_A_HOST if cluster.slurm is None else float("inf")
         self._submissions, self._relay = submissions, relay
         self._waiting = list(jobs)
-        self._job_of: dict[Submission, ClusterJob] = {}  # These are under way.
+        self._job_of: dict[Submission, ClusterJob] = {}  # The jobs that are under way.
         self._unfinished_shards = Counter(job.step for job in jobs)
         self._failed_steps: set[str] = set()
         self._queue_is_full = False
@@ -129,7 +129,7 @@ class Follower:
     def _poll(self) -> None:
         if not self._submissions.under_way:
             return
-        over = self._submissions.poll()
+        over = self._submissions.poll(self._relay.view.say)
         for submission in self._job_of:
             self._relay.update(submission)
         self._relay.show_states(self._submissions)
@@ -141,9 +141,8 @@ class Follower:
             else:
                 self._finish(job, self._stopped or "its job ended before it began to test")
             self._relay.keep_logs(submission, self._submissions.logs_of(submission))
-        for submission in self._job_of:
-            if submission.why_hopeless and not self._stopped:
-                self._fail(Fault(submission.why_hopeless))
+        if not self._stopped and (problem := self._submissions.why_hopeless()):
+            self._fail(Fault(problem))
 
     def _finish(self, job: ClusterJob, why_not_run: str = "") -> None:
         result = self.results[job] = self._attempts[job].result(why_not_run)

@@ -82,8 +82,6 @@ class Relay:
         if len(lines) > _MOST_SHOWN:
             lines = [f"{count_of(len(lines), 'job')} running"]
         lines += submissions.pending().values()
-        for line in submissions.newly_pending():
-            self.view.say(line)
         for number in range(max(len(lines), len(self._board.waits))):
             self._board.set_wait(str(number), lines[number] if number < len(lines) else None)
         self.view.tick(time.monotonic())

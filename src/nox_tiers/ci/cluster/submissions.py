@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nox_tiers.ci.cluster import agent
@@ -40,7 +40,7 @@ class Submission:
     nodes: str = ""
     reason: str = ""  # Slurm gives this reason for the state.
     submitted_at: float = 0.0
-    queued: float | None = None  # It waited this long before it started.
+    queued: float | None = None  # It waited this many seconds before it started.
     ended_at: float | None = None  # Slurm first listed it as ended at this time.
     # These are its files so far. The job writes its status last, and the agent reads it first. So
     # once there is a status, the other two files are complete.
@@ -148,8 +148,11 @@ class Submissions:
         ]
         return "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
 
-    def poll(self) -> list[Submission]:
-        """Wait a moment, bring all jobs up to date, and return those that are now over."""
+    def poll(self, say: Callable[[str], None]) -> list[Submission]:
+        """Wait a moment, bring all jobs up to date, and return those that are now over.
+
+        `say` gets a line for each reason to be pending that no job has had before.
+        """
         time.sleep(_QUICK_POLL_SECONDS if len(self.under_way) <= _FEW_JOBS else _POLL_SECONDS)
         offsets = {
             job.name: {name: len(data) for name, data in job.files.items()}
@@ -176,6 +179,10 @@ class Submissions:
                 job.ended_at = now
         over = [job for job in self.under_way if job.is_over(now)]
         self.under_way = [job for job in self.under_way if job not in over]
+        for reason, line in self.pending().items():
+            if reason not in self._reasons_told:
+                self._reasons_told.add(reason)
+                say(line)
         return over
 
     def pending(self) -> dict[str, str]:
@@ -189,12 +196,9 @@ class Submissions:
             for reason, jobs in names.items()
         }
 
-    def newly_pending(self) -> list[str]:
-        """Return those lines of `pending` whose reasons no earlier call has returned."""
-        pending = self.pending()
-        lines = [line for reason, line in pending.items() if reason not in self._reasons_told]
-        self._reasons_told.update(pending)
-        return lines
+    def why_hopeless(self) -> str | None:
+        """Return the message for the user, if some job is pending and will never start."""
+        return next(filter(None, (job.why_hopeless for job in self.under_way)), None)
 
     def logs_of(self, submission: Submission) -> dict[str, bytes]:
         logs = self._connection.ask("logs", submission.name)

@@ -28,13 +28,10 @@ def ask_each_group(project: Project, cluster: ClusterSpec, arguments: Sequence[s
         for group in groups:
             submissions.submit(slug(group.name), arguments, sbatch_options(cluster, group))
         while submissions.under_way:
-            for job in submissions.poll():
+            for job in submissions.poll(warn):
                 has_failed |= job.status != 0
                 output = job.output.strip() or f"It left no output, and ended as {job.state}."
                 show(f"{job.name}, on {cluster.name}:\n{indented(output, '  ')}\n")
-            for job in submissions.under_way:
-                if job.why_hopeless:
-                    raise UserError(job.why_hopeless)
-            for line in submissions.newly_pending():
-                warn(line)
+            if problem := submissions.why_hopeless():
+                raise UserError(problem)
     return int(has_failed)

@@ -28,7 +28,7 @@ _SOUNDS_LIKE_A_CHECK = re.compile(
     r"(?<![a-z])(?:(?:unit|doc|c)?tests?|lint|checks?|smoke|e2e|examples?|bench(?:marks?)?|evals?"
     r"|mypy|ruff|flake8|pre-commit|tox)(?![a-z])"
 )
-# This finds where a `$` is missing that would keep the upload from filling in a shard's number.
+# This finds the shard's variable where it has only one `$`, so that the upload would fill it in.
 _SHARD_VARIABLE = re.compile(r"(?<![$\\])(?=\$\{?BUILDKITE_PARALLEL_JOB)")
 
 
@@ -85,7 +85,10 @@ def convert(pipeline: Pipeline, root: Path, taken: Collection[str]) -> Imported:
     for old in pipeline.steps:
         old.sources = as_sources(old.sources, root)
         if old.runs_only_with_all and not pipeline.run_all:
-            old.notes.append("it names no sources, so it always runs; vLLM's generator held it")
+            old.notes.append(
+                "it names no sources, so it now always runs; vLLM's generator held it unless a "
+                "change matched the run_all_patterns of ci_config.yaml"
+            )
     steps = {old: _convert(old, root) for old in pipeline.steps}
     names = Names(taken)
     groups = _assign_groups(list(steps.values()), names)

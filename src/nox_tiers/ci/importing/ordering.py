@@ -242,7 +242,7 @@ def _inherit(step: OldStep, key: str, value: Any) -> None:
     elif key == "if" and key in step.fields:
         step.fields[key] = f"({value}) && ({step.fields[key]})"
     elif step.fields.setdefault(key, value) != value:
-        step.notes.append(not_carried(f"its group's {key}", value, "it has one of its own"))
+        step.notes.append(not_carried(f"its group's {key}", value, "the step sets that key itself"))
 
 
 def _apply_defaults(document: Entry, step: OldStep) -> None:

@@ -45,7 +45,8 @@ def why_it_publishes(text: str, label: str, root: Path, cwd: str, launcher: str)
         words = command.replace("'", " ").replace('"', " ").split()
         if sending := _SENDS.search(command):
             return f"it runs {sending[0]}, which belongs on the CI's agents only"
-        if words[:1] == ["cd"]:  # Only nine are followed, or each `cd` would double their number.
+        if words[:1] == ["cd"]:
+            # It may start from any folder so far. Without a limit, each `cd` would double them.
             folders |= {posixpath.join(folder, *words[1:2]) for folder in sorted(folders)[:9]}
             continue
         for before, word in zip(["", *words], words, strict=False):

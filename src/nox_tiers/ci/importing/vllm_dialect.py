@@ -56,11 +56,9 @@ def is_used_by(document: Entry) -> bool:
         return False
     if "group" in document:
         return True
-    is_plain = keys & {"plugins", "block", "input", "trigger"} or document.keys() & {
-        "agents",
-        "env",
-    }
-    return bool(keys & _OF_VLLM) and not is_plain
+    if keys & {"plugins", "block", "input", "trigger"} or document.keys() & {"agents", "env"}:
+        return False
+    return bool(keys & _OF_VLLM)
 
 
 def image_of(configs: Sequence[Entry]) -> str | None:

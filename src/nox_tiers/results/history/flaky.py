@@ -37,12 +37,17 @@ def flaky_and_polluted(
     runs = {run.info.id: run for result in results for run in result.runs}
     result_of_run = {run.info.id: result for result in results for run in result.runs}
     conditions = dict(zip(runs, conditions_by_part(list(runs.values())), strict=True))
+
+    @cache
+    def digest_of(run: str, part: PartKey) -> str:
+        return _digest_of_conditions(runs[run].info, conditions[run].get(part))
+
     # A run may be in several results, as when a verdict ran again, so its id is in the key.
     by_test: dict[str, dict[Hashable, dict[str, Row]]] = {}
-    for row, info in rows_that_ran(results):
+    for row, _ in rows_that_ran(results):
         if row.id in ever_failed:
             by_conditions = by_test.setdefault(row.id, {})
-            alike = _conditions_of(row, info, conditions[row.run])
+            alike = row.key, digest_of(row.run, row.part_key)
             by_conditions.setdefault(alike, {})[row.run] = row
     owners = Owners(project)
 
@@ -70,15 +75,15 @@ def flaky_and_polluted(
     return flaky, polluted
 
 
-def _conditions_of(row: Row, info: RunInfo, by_part: Mapping[PartKey, Conditions]) -> Hashable:
+def _digest_of_conditions(run: RunInfo, recorded: Conditions | None) -> str:
     """Return what must be the same for a failure and a pass to show that a test is flaky.
 
     What an earlier release did not record is empty, so its runs match only each other.
     """
-    conditions = by_part.get(row.part_key) or Conditions(info.code, arguments=arguments_of(info))
-    if info.step:  # In a build's clean checkout, an untracked file belongs to the machine.
+    conditions = recorded or Conditions(run.code, arguments=arguments_of(run))
+    if run.step:  # In a build's clean checkout, an untracked file belongs to the machine.
         conditions = replace(conditions, data={})
-    return row.key, conditions.digest(ignoring=())
+    return conditions.digest(ignoring=())
 
 
 def _suspects(failures: Sequence[Row], passes: Sequence[Row], workers: Workers) -> list[str]:

@@ -28,7 +28,7 @@ class Snapshot:
     timings: Timings = field(default_factory=Timings)
     bases: dict[str, str] = field(default_factory=dict)  # The latest whole result of each tier.
     usage: str = ""  # The name of the latest record of usage.
-    absorbed: list[str] = field(default_factory=list)  # The recent results that are already in it.
+    absorbed: list[str] = field(default_factory=list)  # The recent results that `timings` covers.
     local_bases: dict[str, str] = field(default_factory=dict)  # Like `bases`, for runs outside CI.
     name: str = ""  # Other jobs read the same snapshot by this name.
 

@@ -68,7 +68,7 @@ def _update(stored: LastFailed, result: Result, was_lf: bool) -> None:
         outcomes.setdefault(row.job_key, {})[row.id] = row.outcome
     faulty_parts = {fault.part for fault in result.faults}
     searched = Scope(map(selectable_path, run.info.paths))
-    # These outcomes keep a test on the list. One that now skips leaves it in a run without --lf.
+    # These outcomes keep a test on the list. A skip does so only under --lf.
     undecided = DID_NOT_RUN if was_lf else NOT_STARTED
     for job in run.info.jobs:
         key = JobKey(*job.key)

@@ -37,7 +37,7 @@ from nox_tiers.results.result import Result, Row
 _WINDOW, _FEWEST = 5, 3
 _JUMP, _LEAST_JUMP_SECONDS = 1.15, 1.0
 _MOST_SUMMARIES = 5000
-_MOST_PARTIAL_RESULTS = 50  # At most this many of a tier's are read to see what fails now.
+_MOST_PARTIAL_RESULTS = 50  # To see what fails now, at most this many results of a tier are read.
 
 
 def trends_of_all_runs(project: Project) -> Trends:

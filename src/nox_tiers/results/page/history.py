@@ -32,7 +32,7 @@ class _Dot(NamedTuple):
     point: Point
     x: float
     y: float
-    is_over: bool
+    is_over: bool  # It took longer than its budget.
     is_jump: bool
 
 
