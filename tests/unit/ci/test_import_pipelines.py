@@ -64,6 +64,8 @@ def test_encodings_and_line_ends_change_nothing(run):
         ("steps:\n- command: a\n  label: {{ x }} y\n", "p.yml:3: this is a template"),
         ("steps:\n- command: a\n  label: '{{ x }}'\n", "p.yml:3: this is a template"),
         ("steps:\n- label: a\n\tcommand: b\n", "p.yml:3: not valid YAML"),
+        ("steps:\n- label: a\n\tcommand: b\n", "the tab or no-break space in line 3"),
+        ("steps:\n- label:\xa0a\n  command: b\n", "the tab or no-break space in line 2"),
         ("steps:\n- label: a\n  label: b\n", 'p.yml:3: "label" is also at line 2'),
         ("steps:\n- commands:\n  - echo a: b\n", "p.yml:3: commands takes texts"),
         ("steps:\n- command: !!python/name:os.system x\n", "p.yml:2: tag:"),

@@ -26,6 +26,8 @@ _OF_A_PIPELINE = re.compile(
 # These two find the signs of a template, such as Jinja's.
 _STATEMENT = re.compile(rb"^[^#\n]*?\{%[-+]?\s*(?:if|for|set|macro|include|extends|block)\b", re.M)
 _PLACEHOLDER = re.compile(rb"^[^#\n]*?(?:\{\{(?!\s*matrix)|<%)", re.M)
+# In an editor, a tab or a no-break space in an indent or after a key looks like a plain space.
+_FALSE_SPACE = re.compile(rb"[ -]*(?:[\w-]+:)?(?:\t|\xc2\xa0)")
 
 
 class Entry(dict[str, Any]):
@@ -167,12 +169,20 @@ def _read(file: Path, *, is_named: bool) -> Iterator[Entry]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         since = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
         cause = f"{error.context}{since}, {error.problem}" if error.context else error.problem
-        raise UserError(f"{file}:{line}: not valid YAML ({cause}); correct it") from None
+        raise UserError(f"{file}:{line}: not valid YAML ({cause}); {_remedy(data, line)}") from None
     except yaml.YAMLError as error:
         cause = str(error).splitlines()[0]
         raise UserError(f"{file}: not YAML text ({cause}); save it as UTF-8") from None
     except RecursionError:
         raise UserError(f"{file}: this nests over {_MOST_DEPTH} levels deep; flatten it") from None
+
+
+def _remedy(data: bytes, line: int) -> str:
+    """Say how to correct invalid YAML. The parser may notice a mistake one line too late."""
+    for number, text in enumerate(data.splitlines()[:line], 1):
+        if number >= line - 1 and _FALSE_SPACE.match(text):
+            return f"replace the tab or no-break space in line {number} with plain spaces"
+    return "correct it"
 
 
 def _refuse_template(file: Path, data: bytes, sign: re.Pattern[bytes]) -> None:
