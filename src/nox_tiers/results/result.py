@@ -318,6 +318,7 @@ class Run:
     coverage: tuple[Covered, ...] = ()
     surroundings: Surroundings | None = None
     queued: float = 0.0  # Under --on, the seconds that its job waited in Slurm's queue.
+    carried_from: tuple[str, ...] = ()  # The ids of the earlier runs whose rows it carried forward.
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ def judge_events(events: Sequence[Event]) -> Result:
         written=ended.written,
         coverage=tuple(event for event in events if isinstance(event, Covered)),
         surroundings=next((e for e in reversed(events) if isinstance(e, Surroundings)), None),
+        carried_from=tuple(dict.fromkeys(row.run for row in rows if row.resumed)),
     )
     return judge(
         [run],
@@ -87,7 +88,8 @@ def _take_expected_rows(
         for index, label in job.parts.items():
             part = (*job.key, index)
             for test in ids.get(part, [label]):
-                yield recorded.pop(part, test) or Row(test, *part, "not_run", message=_NEVER_RAN)
+                row = recorded.pop(part, test)
+                yield row or Row(test, *part, "not_run", message=_NEVER_RAN, run=info.id)
 
 
 def _spans_of(rows: Sequence[Row]) -> Iterator[Span]:

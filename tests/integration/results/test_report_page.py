@@ -10,11 +10,21 @@ from support.projects import wait_until
 from support.shared_runs import once
 
 from nox_tiers.results.folders import read_folder
-from nox_tiers.results.history.trend_format import Cost, Flaky, Trends
-from nox_tiers.results.joining import merge
+from nox_tiers.results.history.trend_format import Cost, Flaky, Point, TierTrend, Trends
+from nox_tiers.results.joining import carried, merge
 from nox_tiers.results.page.document import report_html
 from nox_tiers.results.page.history import history_html
-from nox_tiers.results.result import FORMAT, Comparison, EarlierAttempt, Fault, Result, Slower, Swap
+from nox_tiers.results.result import (
+    FORMAT,
+    Comparison,
+    EarlierAttempt,
+    Fault,
+    Result,
+    Selected,
+    Slower,
+    Swap,
+)
+from nox_tiers.results.verdict import judge_events
 
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 HOSTILE = '</script><!--<script><img src=x onerror=alert(1)>"$data&amp;\x00\udc80\u202e é'
@@ -339,6 +349,39 @@ def test_back_returns_to_the_timeline_from_a_second_row(show):
     assert page.evaluate("scrollY") == place
 
 
+def test_a_link_to_the_section_that_a_bar_was_opened_from_leads_to_that_section(show):
+    page = show(made_result(300, failing={7}))
+    page.click("[data-outcome=failed]")
+    page.mouse.dblclick(*middle_of(page, "piece.row === 250"))
+    page.wait_for_selector(".opener:focus")
+    page.click("nav a[href='#tests']")
+    page.evaluate("() => new Promise((done) => setTimeout(requestAnimationFrame, 0, done))")
+    assert page.locator("#search").evaluate(ON_TOP)
+
+
+def test_back_returns_to_the_timeline_after_forward_too(show):
+    page = show(made_result(300))
+    page.mouse.click(*middle_of(page, "piece.row === 250"))
+    place = page.evaluate("scrollY")
+    for go in (lambda: page.keyboard.press("Enter"), page.go_forward):
+        go()
+        page.wait_for_selector(".opener:focus")
+        page.go_back()
+        page.wait_for_selector("#runs canvas:focus")
+        assert page.evaluate("scrollY") == place
+
+
+def test_the_next_failure_may_be_in_another_shard_even_a_folded_one(show):
+    failing = {1: {3}, 7: {0, 9}}
+    shards = [made_result(16, shard=n, shards=8, failing=failing.get(n, ())) for n in range(8)]
+    page = show(merge(shards))
+    page.locator("#runs canvas").first.focus()
+    for test in ("1_3_0.py", "7_0_0.py", "7_1_0.py", "1_3_0.py"):
+        page.keyboard.press("f")
+        assert f"failed tests/test_{test}" in page.text_content("#readout")
+        assert page.locator("#runs canvas:focus").is_visible()
+
+
 def test_on_a_phone_all_of_a_failures_marker_selects_it(show):
     page = show(made_result(1600, failing={803}), viewport=PHONE, has_touch=True)
     x, y = middle_of(page, "piece.kind === 'bad'")
@@ -347,6 +390,14 @@ def test_on_a_phone_all_of_a_failures_marker_selects_it(show):
         assert "test_case[803]" not in page.inner_text("#readout")
         page.touchscreen.tap(x + offset, y)
         assert "test_case[803]" in page.inner_text("#readout")
+
+
+def test_a_failure_at_either_end_of_a_run_has_its_whole_marker(show):
+    page = show(made_result(1600, failing={0, 1599}), viewport=PHONE)
+    for row, inwards in ((0, 7), (1599, -8)):
+        x, y = middle_of(page, f"piece.row === {row}")
+        page.mouse.click(x + inwards, y)
+        assert f"test_case[{row}]" in page.inner_text("#readout")
 
 
 def test_a_bar_at_the_bottom_of_the_window_can_be_clicked_and_stays_in_sight(show):
@@ -372,6 +423,25 @@ def test_one_shards_rows_are_found_by_a_column_a_menu_and_a_search(show):
     page.select_option("#only-shard", label="All shards")
     page.fill("#search", "--shard-id 1")
     assert names(page) == wanted
+
+
+def test_shards_are_listed_and_sorted_by_their_numbers_whichever_began_first(show):
+    merged = merge([made_result(1, shard=shard, shards=12) for shard in range(12)])
+    page = show(replace(merged, tests=merged.tests[::-1]))
+    page.click("[data-sort=shard] button")
+    in_menu = page.locator("#only-shard option").all_text_contents()[1:]
+    assert [int(name.split()[-1].rstrip(")")) for name in in_menu] == list(range(12))
+    assert page.locator("#rows [data-label=Shard]").all_text_contents() == in_menu
+
+
+def test_a_shards_rows_include_those_that_it_carried_forward_or_never_ran(show):
+    second = made_result(2, shard=1, shards=2)
+    [run], (passed, unrun) = second.runs, second.tests
+    selected = Selected(*passed.part_key, ids=(passed.id, unrun.id))
+    resumed_and_killed = judge_events([run.info, carried(replace(passed, run="old")), selected])
+    page = show(merge([made_result(2, shards=2), resumed_and_killed]))
+    page.fill("#search", "--shard-id 1")
+    assert names(page) == [unrun.id, passed.id]
 
 
 def test_a_hung_first_attempt_is_named_sorted_and_found(show):
@@ -404,3 +474,14 @@ def test_the_history_page_shows_small_figures_and_their_units(show):
     assert "cost less than a second of machine time" in page.inner_text("#flaky")
     assert page.locator("#suites td.number").all_inner_texts() == ["0.0012", "0.0048", "0.015"]
     assert "in the currency of Hardware(cost=)" in page.inner_text("#suites")
+
+
+def test_a_charts_labels_do_not_cover_each_other_and_no_budget_is_not_called_kept(show):
+    def trend(name, budget, *times):
+        return TierTrend(name, tuple(Point(1e9, "", seconds, budget) for seconds in times), ())
+
+    tiers = (trend("far_over", 10, 5, 9000), trend("near", 100, 104), trend("free", None, 3))
+    page = show(history_html(Trends(3, 1e9, tiers, (), (), ())))
+    labels = [page.locator(f"#tier-{n} text").all_text_contents()[:-2] for n in range(3)]
+    assert labels == [["2h30m", "budget 10s"], ["0", "budget 1m40s"], ["0", "3s"]]
+    assert "budget" not in page.inner_text("#tier-2")

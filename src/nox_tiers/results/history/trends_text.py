@@ -41,12 +41,12 @@ def tier_line(trend: TierTrend) -> str:
     if budget := last.budget_seconds:
         line += f", {last.seconds / budget:.0%} of its budget of {show_duration(budget)}"
     usual = median(point.seconds for point in points[-_LATEST:])
-    over = sum(point.seconds > (point.budget_seconds or float("inf")) for point in points)
-    return (
-        f"{line}; recent runs took about {show_duration(usual)}, and the first "
-        f"{show_duration(points[0].seconds)}; over budget in {over:,} of "
-        f"{count_of(len(points), 'whole run')}"
-    )
+    line += f"; recent runs took about {show_duration(usual)}"
+    line += f", and the first {show_duration(points[0].seconds)}"
+    if any(point.budget_seconds for point in points):
+        over = sum(point.seconds > (point.budget_seconds or float("inf")) for point in points)
+        line += f"; over budget in {over:,} of {count_of(len(points), 'whole run')}"
+    return line
 
 
 def jump_line(jump: Jump) -> str:

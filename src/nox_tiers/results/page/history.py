@@ -13,6 +13,7 @@ from nox_tiers.usage.savings import watch_lines
 
 # A chart's y is in pixels. Its x is in percent, so that it fits any width.
 _HEIGHT, _TOP, _BOTTOM = 200, 16, 174
+_LINE_HEIGHT = 12
 _MOST_DOTS = 400
 
 
@@ -66,9 +67,12 @@ def _chart(trend: TierTrend) -> _Chart:
     def y_of(seconds: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * seconds / most, 1)
 
-    levels = [_Level("axis", "0", y_of(0))]
-    if most > 1.15 * (points[0].budget_seconds or 0):  # Otherwise the two labels would overlap.
-        levels.append(_Level("axis", show_duration(most), y_of(most)))
+    levels = []
+    for seconds, label in ((0, "0"), (most, show_duration(most))):
+        # The first budget has its label at the left too, and must not be covered.
+        budget = points[0].budget_seconds
+        is_clear = not budget or abs(y_of(seconds) - y_of(budget)) >= _LINE_HEIGHT
+        levels.append(_Level("axis", label if is_clear else "", y_of(seconds)))
     for budget, group in groupby(range(len(points)), lambda index: points[index].budget_seconds):
         if budget:
             indexes = list(group)

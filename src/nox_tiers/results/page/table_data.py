@@ -42,8 +42,10 @@ class _Column(NamedTuple):
 
 
 def _columns(result: Result) -> list[_Column]:
-    runs = [run.info for run in result.runs]
-    shards = {info.id: shard_name(info) for info in runs} if len(runs) > 1 else {}
+    shards: dict[str, str] = {}  # The keys are the ids of runs.
+    if len(result.runs) > 1:
+        for run in result.runs:
+            shards |= dict.fromkeys([*run.carried_from, run.info.id], shard_name(run.info))
     return [
         _Column("tier", "Tier", "text", lambda row: row.tier, "All tiers", is_shown=False),
         _Column("suite", "Suite", "text", lambda row: row.suite, "All suites", True),

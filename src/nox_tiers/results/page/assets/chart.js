@@ -6,6 +6,7 @@ const GUTTER = 84; // The lanes' names take this many pixels on the left.
 const AXIS = 20;
 const LANE_GAP = 5;
 const SHORTEST_PAUSE = 0.05; // The cursor skips a gap between tests of fewer seconds than this.
+const MARKER = 10; // A failure is drawn at least this many pixels wide and high.
 const REACH = 3; // A pointer that misses a bar by this many pixels still hits it.
 
 function piecesOf(track) {
@@ -122,6 +123,15 @@ class Chart {
     return [x, y, width, Math.max(1, Math.round(box.y + box.height) - y - 1)];
   }
 
+  // A failure must be found however short it was, so its bar is enlarged, and kept off the edges.
+  markerOf(box, piece) {
+    const [x, y, width, height] = this.rectangle(box, piece);
+    const high = Math.max(height, MARKER);
+    const top = y - (high - height) / 2;
+    if (width >= MARKER) return [x, top, width, high];
+    return [clamp(x - (MARKER - width) / 2, GUTTER, this.width - MARKER), top, MARKER, high];
+  }
+
   placeUnder(x, y) {
     if (x < GUTTER) return null;
     // A marker is wider than its test, and lies on top of that test's neighbours.
@@ -155,7 +165,9 @@ class Chart {
 
   // The frame goes around a short failure's marker, which is wider than the test.
   drawCursor(painter, { box, index }) {
-    const [x, y, width, height] = this.rectangle(box, box.track.pieces[index]);
+    const piece = box.track.pieces[index];
+    const isMarked = KINDS[piece.kind].sign;
+    const [x, y, width, height] = isMarked ? this.markerOf(box, piece) : this.rectangle(box, piece);
     const margin = Math.max(1, (14 - width) / 2);
     const frame = [x - margin, y - 2, width + 2 * margin, height + 4];
     painter.outline("surface", ...frame, 4);
@@ -221,8 +233,9 @@ class Chart {
     for (const kind of ["warn", "bad"]) {
       let flagged = -Infinity;
       for (const [index, piece] of box.track.pieces.entries()) {
-        if (piece.kind !== kind || !this.shows(piece) || this.xOf(piece.end) < flagged + 10) continue;
-        const rectangle = painter.flag(kind, ...this.rectangle(box, piece));
+        if (piece.kind !== kind || !this.shows(piece) || this.xOf(piece.end) < flagged + MARKER) continue;
+        const rectangle = this.markerOf(box, piece);
+        painter.flag(kind, ...rectangle);
         this.markers.push({ rectangle, place: { box, index } });
         flagged = this.xOf(piece.end);
       }

@@ -58,13 +58,9 @@ class Painter {
     this.context.fillRect(x, y, width, height);
   }
 
-  // Marks a failure so that it can be found, however short it was. Returns the marker's rectangle.
   flag(kind, x, y, width, height) {
-    const [wide, high] = [Math.max(width, 10), Math.max(height, 10)];
-    const marker = [x + (width - wide) / 2, y + (height - high) / 2, wide, high];
-    this.block(kind, ...marker);
+    this.block(kind, x, y, width, height);
     this.text(KINDS[kind].sign, x + width / 2, y + height / 2 + 0.5, "surface", "center");
-    return marker;
   }
 
   rule(colour, x, y, width, height) {

@@ -57,7 +57,8 @@ class TestTable {
     const menu = element("select", "", new Option(column.filter_label, ""));
     menu.id = `only-${column.name}`;
     menu.setAttribute("aria-label", column.heading);
-    const picks = [...new Set(column.picks)].sort((a, b) => a - b);
+    const ranks = ranksOf(column);
+    const picks = [...new Set(column.picks)].sort((a, b) => ranks[a] - ranks[b]);
     for (const pick of picks) {
       if (column.texts[pick]) menu.add(new Option(column.texts[pick], pick));
     }
@@ -154,9 +155,21 @@ class TestTable {
   }
 }
 
+// Returns the place of each of a column's texts in sorted order. "2nd" comes before "10th".
+function ranksOf({ kind, texts }) {
+  const order = [...texts.keys()]; // Outcomes are in order already, with the worst first.
+  const { compare } = new Intl.Collator("en", { numeric: true });
+  if (kind === "text") order.sort((a, b) => compare(texts[a], texts[b]));
+  const ranks = [];
+  order.forEach((pick, rank) => (ranks[pick] = rank));
+  return ranks;
+}
+
 function sortKeys(column) {
-  if (column.kind === "outcome") return column.picks; // The worst outcome has the lowest index.
-  if (column.kind === "text") return column.picks.map((pick) => column.texts[pick]);
+  if (column.texts) {
+    const ranks = ranksOf(column);
+    return column.picks.map((pick) => ranks[pick]);
+  }
   return column.values.map((value) => value ?? (column.kind === "duration" ? 0 : Infinity));
 }
 

@@ -28,15 +28,20 @@ function across(chart, place, step) {
   return boxes && placeAt(least(boxes, cost), time);
 }
 
-function nextFailure(chart, place) {
-  const failures = new Map(); // The keys are pieces, so a test on several devices counts once.
-  for (const box of chart.boxes) {
-    box.track.pieces.forEach((piece, index) => {
-      if (piece.kind === "bad" && !failures.has(piece)) failures.set(piece, { box, index });
-    });
-  }
-  const pieces = [...failures.keys()].sort((a, b) => a.start - b.start);
-  return failures.get(pieces[(pieces.indexOf(pieceAt(place)) + 1) % pieces.length]);
+// Returns the chart and the place of the failure after this place. It goes through all the runs.
+function nextFailure(charts, place) {
+  const failures = charts.flatMap((chart) => {
+    const places = new Map(); // The keys are pieces, so a test on several devices counts once.
+    for (const box of chart.boxes) {
+      box.track.pieces.forEach((piece, index) => {
+        if (piece.kind === "bad" && !places.has(piece)) places.set(piece, { box, index });
+      });
+    }
+    const pieces = [...places.keys()].sort((a, b) => a.start - b.start);
+    return pieces.map((piece) => ({ chart, place: places.get(piece) }));
+  });
+  const current = failures.findIndex((failure) => pieceAt(failure.place) === pieceAt(place));
+  return failures[(current + 1) % failures.length];
 }
 
 function describe(place) {
@@ -71,7 +76,6 @@ class Timeline {
     this.charts = runs.map((run) => new Chart(run, this.view));
     this.cursors = new Map(); // The place that was last selected in each chart.
     this.active = null; // The chart whose selection the readout describes.
-    this.leftFrom = null; // The page's address and scroll position when a bar last led to its row.
     this.inSight = new Set();
     // A build may have hundreds of runs, so only those in sight keep their pixels.
     const watcher = new IntersectionObserver((changes) => this.sighted(changes), {
@@ -90,11 +94,11 @@ class Timeline {
       event.preventDefault();
       this.open(this.cursors.get(this.active));
     });
+    // Only an entry of the browser's history that `open` has left has a state. So this is Back.
     addEventListener("hashchange", () => {
-      if (location.hash !== this.leftFrom?.hash) return;
-      scrollTo(0, this.leftFrom.scrollY);
-      this.leftFrom = null;
-      this.active.canvas.focus({ preventScroll: true });
+      if (!history.state) return;
+      scrollTo(0, history.state.scrollY);
+      this.active?.canvas.focus({ preventScroll: true });
     });
     addEventListener("scroll", () => this.showTooltip(null), { passive: true });
     document.addEventListener("themechange", () => {
@@ -170,7 +174,7 @@ class Timeline {
       arrowdown: () => go(across(chart, place, 1)),
       home: () => go({ box: boxes[0], index: 0 }),
       end: () => go({ box: boxes.at(-1), index: boxes.at(-1).track.pieces.length - 1 }),
-      f: () => go(nextFailure(chart, place)),
+      f: () => this.goToNextFailure(chart, place),
       enter: () => this.open(place),
       "+": () => zoom(0.5),
       "=": () => zoom(0.5),
@@ -185,10 +189,18 @@ class Timeline {
   open(place) {
     const { row } = pieceAt(place);
     if (row === undefined) return;
-    // Back must return to the timeline, and not to a row that was opened earlier.
-    if (rowInAddress() !== null) history.replaceState(null, "", "#timeline");
-    this.leftFrom = { hash: location.hash, scrollY };
+    // Back must return to the timeline, and not to a row or a section that the address named.
+    history.replaceState({ scrollY }, "", location.href.split("#")[0]);
     location.hash = addressOf(row);
+  }
+
+  goToNextFailure(chart, place) {
+    const first = this.charts.indexOf(chart);
+    const next = nextFailure([...this.charts.slice(first), ...this.charts.slice(0, first)], place);
+    if (!next) return;
+    next.chart.canvas.closest("details")?.setAttribute("open", "");
+    next.chart.canvas.focus({ preventScroll: true });
+    this.goTo(next.chart, next.place);
   }
 
   goTo(chart, place) {
