@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
@@ -14,6 +15,7 @@ from nox_tiers.project.specs import ClusterSpec, Project
 from nox_tiers.wording import check_name
 
 COLLECT_ONLY = ("--co", "--collect-only", "--collectonly")
+_OPTION = re.compile(r"-\D")  # argparse takes a lone dash or a negative number for a value.
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,11 @@ def before_separator(arguments: Sequence[str]) -> list[str]:
 
 
 def value_given(arguments: Sequence[str], option: str) -> str | None:
-    """Return the value of one option without parsing the others, which may be wrong."""
-    words = before_separator(arguments)
-    values = [value for word, value in pairwise(words) if word == option and value[:1] != "-"]
-    values += [word.partition("=")[2] for word in words if word.startswith(f"{option}=")]
-    return values[-1] if values else None
+    """Return the last value of one option, without parsing the others, which may be wrong."""
+    given = None
+    for before, word in pairwise(["", *before_separator(arguments)]):
+        if word.startswith(f"{option}="):
+            given = word.partition("=")[2]
+        elif before == option and not _OPTION.match(word):
+            given = word
+    return given

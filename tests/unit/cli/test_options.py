@@ -3,7 +3,7 @@
 import pytest
 from support.projects import Project
 
-from nox_tiers.cli.arguments import Call
+from nox_tiers.cli.arguments import Call, value_given
 from nox_tiers.cli.running import options
 from nox_tiers.cli.running.preparing import prepare
 from nox_tiers.errors import UserError
@@ -48,3 +48,17 @@ def test_every_option_reaches_a_field_of_the_request(tmp_path):
     parser = options.run_parser(Call(load_project(Project(tmp_path).root), "l2", ()))
     others = vars(parser.parse_args([])).keys() - vars(Request()).keys()
     assert others == {"suite", "shard_id", "num_shards", "swap_model"}  # `parse` converts these.
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("--out=x --out y", "y"),
+        ("--out x --out=y", "y"),
+        ("--out x -- --out=y", "x"),
+        ("--out x --out -1", "-1"),
+        ("--out --serial", None),
+    ],
+)
+def test_the_last_value_of_an_option_wins(line, value):
+    assert value_given(line.split(), "--out") == value
