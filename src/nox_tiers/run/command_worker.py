@@ -21,11 +21,29 @@ _LAUNCHER = re.compile(
     r"""|(?:(?<![\w./=-])|/bin/)deepspeed\s+(?:[-$"'\\]|\S+\.py\b)"""
 )
 _PORT_OPTION = re.compile(r"--(?:main[-_]process|master)[-_]port\b")
+# These lines of a command's output quote source code, which may name errors that did not occur.
+_QUOTED_SOURCE = re.compile(
+    r"""
+    \++[ ]                   # bash, under `set -x`
+    | >[ ]{3}                # the failing line, in pytest's traceback
+    | (?:.*?[]:)|][ ])?      # a launcher or a logger may put a prefix before the next two:
+      (?: [ ]{2}File[ ]"     # a frame of Python's traceback
+        | [ ]{4}(?![ ]*\|)   # a line of source, but not the margin of an exception group
+      )
+    """,
+    re.VERBOSE,
+)
 
 
 def takes_default_port(command: str) -> bool:
     """Return whether a shell command starts a launcher without telling it which port to take."""
     return len(_LAUNCHER.findall(command)) > len(_PORT_OPTION.findall(command))
+
+
+def error_of(cause: str, output: str) -> str:
+    """Return the text of a command's failure against which `only_rerun` is matched."""
+    lines = (line for line in output.splitlines() if not _QUOTED_SOURCE.match(line))
+    return "\n".join([cause, *lines])
 
 
 class CommandWorker(WorkerProcess):
@@ -74,10 +92,12 @@ class CommandWorker(WorkerProcess):
         command, [routed] = self.dispatch.part.command, self.chunk_tests
         assert command
         self._note_leftovers(routed.test.id, exited.leftovers)
-        outcome: Outcome = "failed" if (exited.status or 0) > 0 else "crashed"
+        outcome: Outcome = "failed"
         cause = f"The command {describe_exit(exited)}."
         if self.timed_out:
             outcome, cause = "timed_out", f"Timeout: the command timed out at {self.timed_out}."
+        elif exited.status is None or exited.status < 0:
+            outcome, cause = "crashed", f"Crashed: the command {describe_exit(exited)}."
         message = f"{cause}\n$ {command.run.strip()}\n{self.output}".strip()
         if exited.status == 0 and not self.timed_out:
             outcome, message = "passed", ""
@@ -85,4 +105,5 @@ class CommandWorker(WorkerProcess):
         row = self._row(routed, start, Finished(outcome, message, seconds=self._out.now - start))
         is_address_taken = ADDRESS_IN_USE.search(last_words(self.output))
         trouble: Trouble | None = "address_in_use" if is_address_taken else None
-        self.dispatch.attempt_ended(Attempt(routed, row, trouble, message, reported=False))
+        error = error_of(cause, self.output)
+        self.dispatch.attempt_ended(Attempt(routed, row, trouble, error, reported=False))

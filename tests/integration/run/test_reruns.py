@@ -138,7 +138,7 @@ def test_only_rerun_applies_to_crashes_and_commands_too(project):
         all = Suite("all", parts=[
             Pytest(["tests"]),
             Command("test -e a || { touch a; echo ConnectionError; false; }", name="matches"),
-            Command("test -e b || { touch b; false; }", name="differs"),
+            Command("test -e b || { touch b; false; } # ConnectionError", name="differs"),
         ])
         """
     )
