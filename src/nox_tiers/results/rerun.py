@@ -11,8 +11,8 @@ from dataclasses import replace
 from nox_tiers.plan.job import Part
 from nox_tiers.project.paths import file_of
 from nox_tiers.project.specs import ALL_TESTS, AS_FOUND
-from nox_tiers.results.result import Result, Row
-from nox_tiers.secrets.hiding import selectable_path
+from nox_tiers.results.result import Result, Row, RunInfo
+from nox_tiers.secrets.hiding import HIDDEN, selectable_path
 from nox_tiers.wording import CAPTURED
 
 # With no terminal, pdb reads the end of its input and quits. Newer Pythons then exit pytest.
@@ -50,8 +50,10 @@ def plain_pytest(part: Part, ids: Sequence[str]) -> str:
     """Return a command that runs these tests in order, with the part's settings and no nox."""
     launcher = ["torchrun", f"--nproc-per-node={part.ranks}"] if part.ranks else ["python"]
     words = [*launcher, "-m", "pytest", *(word for word in part.args if word != "-x")]
-    if part.marks:  # They replace any -m in the project's addopts, which might deselect the tests.
-        words += ["-m", " and ".join(f"({marks})" for marks in part.marks)]
+    # These replace any -m or -k in the project's addopts, which might deselect the tests.
+    for option, expressions in (("-m", part.marks), ("-k", part.keywords)):
+        if expressions:
+            words += [option, " and ".join(f"({expression})" for expression in expressions)]
     for stored_id in ids:
         # Tests that share an id have a number after it, which pytest does not know.
         test = re.sub(r"#\d+$", "", selectable_path(stored_id))
@@ -60,6 +62,17 @@ def plain_pytest(part: Part, ids: Sequence[str]) -> str:
     variables = [f"{name}={quote(value)}" for name, value in part.env.items()]
     line = " ".join([*variables, *map(quote, words)])
     return line if part.cwd == "." else f"(cd {quote(part.cwd)} && {line})"
+
+
+def _filters_for(row: Row, info: RunInfo) -> list[str]:
+    """Return the run's -m and -k, without which those of addopts might deselect the test."""
+    if row.id.startswith(f"{row.suite}::") and not row.is_of_whole_part:
+        return []  # A command may have run only as a prerequisite, and need not match them.
+    words = []
+    for given in info.filters:
+        option, _, expression = given.partition(" ")
+        words += [option, "" if HIDDEN in expression else expression]
+    return words
 
 
 class RerunCommands:
@@ -77,6 +90,7 @@ class RerunCommands:
                 words += ["--on", info.cluster]
             for old, new in info.swaps.items():
                 words += ["--swap-model", f"{old}={new}"]
+            words += _filters_for(row, info)
             words += [word for word in info.pytest_args if word != "-x"]
         return " ".join(map(quote, words)).removesuffix(" --")
 
