@@ -14,7 +14,7 @@ from itertools import pairwise
 
 from nox_tiers.plan.job import Job, Part, Request
 from nox_tiers.plan.manifest import Filter, Manifest
-from nox_tiers.plan.resolving import split_filters
+from nox_tiers.plan.resolving import EMPTY_FILTERS, split_filters
 from nox_tiers.project.paths import Scope, folders_above
 from nox_tiers.results.conditions import significant_arguments
 
@@ -60,7 +60,7 @@ def outer_arguments(job: Job, request: Request) -> list[str]:
     return [
         word
         for before, word in pairwise(words)
-        if word not in _IGNORE_OPTIONS and before not in _IGNORE_OPTIONS
+        if word not in (*_IGNORE_OPTIONS, *EMPTY_FILTERS) and before not in _IGNORE_OPTIONS
     ]
 
 

@@ -23,7 +23,10 @@ from nox_tiers.project.specs import (
     TierSpec,
 )
 
-_FILTER = re.compile(r"-(?P<switches>[xsvql]*)(?P<option>[km])=?(?P<value>.*)", re.DOTALL)
+_FILTER = re.compile(
+    r"-(?P<switches>[xsvql]*)(?P<option>[km])(?P<attached>=?(?P<value>.*))", re.DOTALL
+)
+EMPTY_FILTERS = ("-m=", "-k=")
 
 
 def with_included(name: str, declared: Mapping[str, TierSpec | SuiteSpec]) -> list[str]:
@@ -163,13 +166,18 @@ def split_filters(args: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]
     """Split pytest arguments into the other arguments, the -m expressions and the -k expressions.
 
     We apply every expression, whereas pytest itself would keep only the last -m and the last -k.
+
+    An empty expression selects every test, so it is no filter. It does replace the one in addopts,
+    and so it stays among the other arguments, spelled as in `EMPTY_FILTERS`.
     """
     others: list[str] = []
     expressions: dict[str, list[str]] = {"m": [], "k": []}
     words = iter(args)
     for word in words:
         match = _FILTER.fullmatch(word)
-        value = (match["value"] or next(words, None)) if match else None
+        value = None
+        if match:
+            value = match["value"] if match["attached"] else next(words, None)
         if match is None or value is None:
             others.append(word)
             continue
@@ -177,11 +185,13 @@ def split_filters(args: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]
             others.append(f"-{match['switches']}")
         if value.strip():
             expressions[match["option"]].append(value)
+        else:
+            others.append(f"-{match['option']}=")
     return tuple(others), tuple(expressions["m"]), tuple(expressions["k"])
 
 
 def has_own_coverage(part: Part) -> bool:
-    """Return whether the suite itself asks for coverage. If not, all jobs are measured together."""
+    """Return whether the `args` of the suite, the target or the part ask for coverage."""
     return any(word.partition("=")[0] in ("--cov", "--cov-fail-under") for word in part.own_args)
 
 
@@ -195,7 +205,9 @@ def merge_steps(*steps: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def command_manifest(job: Job, part: Part, pytest_args: Sequence[str]) -> Manifest:
+def command_manifest(
+    job: Job, part: Part, pytest_args: Sequence[str], addopts: Sequence[str] = ()
+) -> Manifest:
     """Return a manifest in which a shell command is the only test.
 
     The only pytest options that apply to a command are -x, --maxfail, -q and -v.
@@ -205,7 +217,7 @@ def command_manifest(job: Job, part: Part, pytest_args: Sequence[str]) -> Manife
     shard = sum(job.label(part).encode(errors="replace"))
     reruns = Reruns(job.tier.reruns, job.tier.only_rerun)
     test = Test(job.label(part), job.suite.name, demand, reruns=reruns, hashed_shard=shard)
-    options = _options_for_commands([*job.tier.args, *job.suite.args, *pytest_args])
+    options = _options_for_commands([*addopts, *job.tier.args, *job.suite.args, *pytest_args])
     return Manifest((test,), maxfail=options.maxfail, verbosity=options.verbose - options.quiet)
 
 

@@ -20,15 +20,22 @@ def arguments_for(run: PytestRun) -> list[str]:
     The paths of our own command line are not applied here, because pytest picks its root and its
     settings from the paths that it is given. narrowing.py applies them later.
     """
-    args = [*as_typed(run.root, expanded(run.root, run.paths)), "-p", handover.__name__]
+    args = [
+        *as_typed(run.root, expanded(run.root, run.paths) or run.paths),
+        "-p",
+        handover.__name__,
+    ]
     if os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD"):
         args += [f"-p{name}" for name in _NEEDED_PLUGINS]
+    others = list(run.args)
     for option, expressions in (("-m", run.marks), ("-k", run.keywords)):
+        if expressions:  # pytest obeys only the last, so no empty expression may follow these.
+            others = [word for word in others if word != f"{option}="]
         if len(expressions) > 1:
             args += [option, " and ".join(f"({expression})" for expression in expressions)]
         elif expressions:
             args += [option, expressions[0]]
-    return [*args, *run.args]
+    return [*args, *others]
 
 
 def narrowing_of(run: PytestRun) -> list[str]:
@@ -50,19 +57,32 @@ def expanded(root: Path, paths: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(matches))
 
 
-def _matches(root: Path, place: str) -> Iterator[str]:
-    """Yield the matches of a glob, or the path itself if it is no glob or matches nothing.
+def incidental_files(root: Path, paths: Iterable[str]) -> set[Path]:
+    """Return the files that a glob matches, although they may well not be meant as tests."""
+    return {
+        Path(os.path.normpath(root / match))
+        for place in map(file_of, paths)
+        for match in _matches(root, place)
+        if match != place and _is_incidental(Path(match), place) and (root / match).is_file()
+    }
 
-    `conftest.py`, `__init__.py` and `__pycache__` are dropped. So are files other than Python's, if
-    the glob has no suffix, like `tests/*`.
-    """
+
+def _is_incidental(match: Path, pattern: str) -> bool:
+    """Return whether a match is a conftest, or of a kind that a glob like `tests/*` leaves open."""
+    any_kind = not Path(pattern).suffix.strip(".*")
+    return match.name == "conftest.py" or (any_kind and match.suffix != ".py")
+
+
+def _matches(root: Path, place: str) -> Iterator[str]:
+    """Yield the matches of a glob, or the path itself if it is no glob or matches nothing."""
     matches = []
     if is_glob(place) and not (root / place).exists():
         matches = sorted(glob.glob(place, root_dir=root, recursive=True))  # noqa: PTH207
-    any_kind = not Path(place).suffix.strip(".*")
     for match in map(Path, matches):
-        helper = "__pycache__" in match.parts or match.name in ("conftest.py", "__init__.py")
-        if not helper and not (any_kind and match.suffix != ".py" and (root / match).is_file()):
+        # pytest refuses a broken link, and takes some names for the ids of tests.
+        can_be_named = (root / match).is_file() and "[" not in str(match) and "::" not in str(match)
+        is_refused = _is_incidental(match, place) and not (can_be_named or (root / match).is_dir())
+        if "__pycache__" not in match.parts and not is_refused:
             yield str(match)
     if not matches:
         yield place

@@ -6,6 +6,9 @@ gives up on an id that it cannot find, which a worker with fewer devices may wel
 
 So pytest walks the whole part, and this plugin has it ignore the files that are not wanted. Other
 tests in the wanted files are deselected before any hook sees them.
+
+A glob narrows a part too. pytest is given all its matches, since only the plugins know which files
+hold tests. This plugin keeps the data files among them from being errors.
 """
 
 from __future__ import annotations
@@ -25,6 +28,24 @@ from nox_tiers.project.paths import Scope, common_to, covers, file_of
 from nox_tiers.run.messages import PytestRun
 
 
+class _NoTests(pytest.Collector):
+    """Stands for a named file that no plugin collects, at which pytest would otherwise give up."""
+
+    def collect(self) -> list[pytest.Item]:
+        return []
+
+
+def _may_find_tests(collector: pytest.Collector) -> bool:
+    """Return whether to use this collector for a conftest or a data file that a glob matched.
+
+    pytest itself takes any named .py file for a test module, and any named .txt or .rst file for
+    doctests. It fails on one that is not UTF-8.
+    """
+    if type(collector).__module__ == "_pytest.doctest":
+        return b">>>" in collector.path.read_bytes()
+    return type(collector) is not pytest.Module
+
+
 class Narrowing:
     """Keeps pytest's collection to the wanted paths and ids."""
 
@@ -35,6 +56,7 @@ class Narrowing:
         self._on_the_way: set[Path] = set()
         self._args: list[str] = []  # Hooks see these arguments.
         self._starts: list[str] = []  # pytest collects from these.
+        self._incidental = arguments.incidental_files(run.root, run.paths)
 
     def selects(self, collector_id: str) -> bool:
         """Return whether plain pytest, given the wanted paths, would reach this collector."""
@@ -106,6 +128,16 @@ class Narrowing:
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         return (self._paths is not None and not self._leads_to_tests(collection_path)) or None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collect_file(
+        self, file_path: Path, parent: pytest.Collector
+    ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
+        collectors = yield
+        if file_path not in self._incidental or not parent.session.isinitpath(file_path):
+            return collectors
+        useful = list(filter(_may_find_tests, collectors))
+        return useful or [_NoTests.from_parent(parent, name=file_path.name, path=file_path)]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(

@@ -1,19 +1,33 @@
 """Judging a coverage floor, which --cov-fail-under sets.
 
-A floor is judged once, on the data of all the tests. If some data is missing, it is not judged,
-and a note says why.
+A floor is judged once, on the data of all the parts that have the same floor, sources and
+configuration. If some data is missing, it is not judged, and a note says why.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
+from nox_tiers.results.conditions import digest_of
 from nox_tiers.results.outcomes import CUT_SHORT, NOT_STARTED
 from nox_tiers.results.result import Covered, Fault, Note, Row, Run
+from nox_tiers.wording import listing
 
 _NOT_JUDGED = "the coverage floor is not judged"
 FLOOR_WAITS = f"{_NOT_JUDGED} here, but by `report`, on the data of all shards and jobs"
 _WITHOUT_DATA = NOT_STARTED | CUT_SHORT
+
+
+def scope_of(owner: str, conditions: object) -> str:
+    """Return the key under which data is judged together.
+
+    `owner` names the part that has this floor to itself. It is empty if any job may share it.
+    """
+    return f"{owner}#{digest_of(conditions)}"
+
+
+def _is_shared(scope: str) -> bool:
+    return not scope.partition("#")[0]
 
 
 def judge_floors(run: Run, rows: Sequence[Row]) -> Iterator[Fault | Note]:
@@ -39,7 +53,7 @@ def judge_joined_floors(
             continue
         suites = {part[1] for _, covered in shares for part in covered.parts}
         # A part's own floor needs only its own suite. A floor for all jobs needs every suite.
-        missing_suites = suites.intersection(held_suites) if scope else held_suites
+        missing_suites = held_suites if _is_shared(scope) else suites.intersection(held_suites)
         if missing_suites:
             yield Note(f"{_NOT_JUDGED}, since some steps did not run")
         else:
@@ -48,7 +62,7 @@ def judge_joined_floors(
 
 def _needs_other_runs(run: Run, covered: Covered) -> bool:
     has_other_sizes = any(part.elsewhere for part in run.digests if part.key in covered.parts)
-    has_other_steps = bool(run.info.step) and not covered.scope
+    has_other_steps = bool(run.info.step) and _is_shared(covered.scope)
     return run.info.num_shards > 1 or has_other_sizes or has_other_steps
 
 
@@ -61,8 +75,11 @@ def _judge(shares: Sequence[tuple[Run, Covered]], rows: Sequence[Row]) -> Iterat
     # This rounds as coverage.py does, which never rounds 99.99 up to meet a floor of 100.
     rounded = percent if first.floor == 100 else round(percent, first.precision)
     if rounded < first.floor:
-        where = f" of {first.parts[0][1]}" if first.scope else ""
-        message = f"the coverage{where} is {percent:.2f}%, under its floor of {first.floor:g}%"
+        suites = dict.fromkeys(part[1] for _, covered in shares for part in covered.parts)
+        where = listing(suites, most=3)
+        message = (
+            f"the coverage from {where} is {percent:.2f}%, under its floor of {first.floor:g}%"
+        )
         yield Fault(f"{message}; add tests, or lower --cov-fail-under", part=first.parts[0])
 
 
@@ -70,7 +87,7 @@ def _why_incomplete(shares: Sequence[tuple[Run, Covered]], rows: Sequence[Row]) 
     parts = {part for _, covered in shares for part in covered.parts}
     for run, covered in shares:
         left_tests_out = any(part.held for part in run.digests if part.key in parts)
-        if left_tests_out or (run.info.held and not covered.scope):
+        if left_tests_out or (run.info.held and _is_shared(covered.scope)):
             return "selection left tests out"
     measured = {run.info.id for run, _ in shares}
     for row in (row for row in rows if row.part_key in parts):

@@ -65,6 +65,7 @@ class PartCollection:
         """
         self._shared, self._supplies, self._on_behalf_of = shared, supplies, on_behalf_of
         self.placement, self.job, self.part = placement, placement.job, part
+        self.project = shared.plan.project
         self.run = _pytest_run(shared, self.job, part)
         self.env = variables.PartVariables(self.job, part, shared.settings.shell)
         timeout = self.job.tier.test_timeout
@@ -213,8 +214,8 @@ class PartCollection:
     def _find_tests(self) -> Steps[Manifest | None]:
         shared, job, manifest = self._shared, self.job, None
         if self.part.command:
-            args = (*shared.settings.addopts, *shared.plan.request.pytest_args)
-            return command_manifest(job, self.part, args)
+            args = shared.plan.request.pytest_args
+            return command_manifest(job, self.part, args, shared.settings.addopts)
         self._scripts_run = shared.processes.scripts_run
         shared.timeline.begin(self, "collect", job.label(self.part), self._on_behalf_of or job.key)
         try:

@@ -130,6 +130,30 @@ def test_coverage_of_all_jobs_ends_in_the_usual_file(project, witness, setting, 
     assert project.python("-m", "coverage", "report", "--format=total").stdout == "88\n"
 
 
+def test_each_ini_file_keeps_its_own_floor(project):
+    project.declare("""
+        l2 = Tier("l2")
+        suites = [Suite(name, cwd=name, paths=[name]) for name in "ab"]
+    """)
+    for name, options in (("a", "--cov-fail-under=10 --cov-branch"), ("b", "--cov-fail-under=100")):
+        project.write(f"{name}/pytest.ini", f"[pytest]\naddopts = --cov=. {options}")
+        project.write(f"{name}/test_{name}.py", f"def unused():\n    pass\ndef test_{name}(): pass")
+    run = project.run("l2")
+    [fault] = run.result["faults"]
+    assert "from b is 66.67%, under its floor of 100%" in fault["message"]
+
+
+def test_a_glob_and_an_empty_filter_select_all_that_pytest_would(project):
+    project.declare('l2 = Tier("l2")\ns = Suite("s", paths=["tests/*"])')
+    project.write("pytest.ini", '[pytest]\naddopts = -k "not doc"')
+    project.write("tests/test_doc.txt", ">>> 1\n2")
+    project.write("tests/__init__.py", "def test_in_package(): pass")
+    project.write("tests/data.json", "{}")
+    (project.root / "tests/data.txt").write_bytes(b"\xff")
+    run = project.run("l2", "-k", "")
+    assert run.outcomes == {"test_in_package": "passed", "test_doc.txt": "failed"}
+
+
 def test_subtests_doctests_and_a_projects_own_model_parameter_work(project):
     project.write(
         "tests/test_a.py",

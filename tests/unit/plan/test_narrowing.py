@@ -4,7 +4,7 @@ import pytest
 
 from nox_tiers.plan.job import Request
 from nox_tiers.plan.narrowing import narrow, narrow_to_failed
-from nox_tiers.plan.resolving import jobs_of, merge_steps, split_filters
+from nox_tiers.plan.resolving import command_manifest, jobs_of, merge_steps, split_filters
 from nox_tiers.project.specs import CommandSpec, Project, PytestSpec, SuiteSpec, TierSpec
 
 PARTS = (CommandSpec("true", "build"), PytestSpec(("tests/a",)), PytestSpec(("tests/b/*.py",)))
@@ -46,7 +46,18 @@ def test_only_parts_that_can_hold_a_wanted_test_are_kept(how, parts):
 
 def test_every_spelling_of_a_filter_is_found():
     found = split_filters(["-k", "a", "-kb", "-xk", "c", "-m=d", "-m", "", "--maxfail=2"])
-    assert found == (("-x", "--maxfail=2"), ("d",), ("a", "b", "c"))
+    assert found == (("-x", "-m=", "--maxfail=2"), ("d",), ("a", "b", "c"))
+
+
+@pytest.mark.parametrize("words", [["-k", ""], ["-k", " "], ["-k="]])
+def test_an_empty_expression_is_kept_for_pytest_and_is_no_filter(words):
+    assert split_filters([*words, "word"]) == (("-k=", "word"), (), ())
+
+
+def test_a_command_obeys_args_rather_than_addopts_as_pytest_would():
+    tier = TierSpec("l2", args=("-x",))
+    [job] = jobs_of(Project(Path(), {"l2": tier}, suites={"s": SuiteSpec("s", PARTS)}), tier)
+    assert command_manifest(job, job.parts[0], (), addopts=["--maxfail=5"]).maxfail == 1
 
 
 def test_in_steps_mappings_merge_and_lists_replace():

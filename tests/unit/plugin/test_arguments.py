@@ -6,7 +6,14 @@ import sys
 
 import pytest
 
-from nox_tiers.plugin.arguments import as_typed, expanded, from_noxfile
+from nox_tiers.plugin.arguments import (
+    arguments_for,
+    as_typed,
+    expanded,
+    from_noxfile,
+    incidental_files,
+)
+from nox_tiers.run.messages import PytestRun
 
 
 @pytest.mark.parametrize(
@@ -25,10 +32,31 @@ def test_paths_are_typed_from_the_suite_s_folder(tmp_path, monkeypatch, paths, t
     assert from_noxfile(tmp_path, typed[0]) == paths[0]
 
 
-def test_a_glob_matches_only_what_pytest_can_collect(tmp_path):
-    for name in ("test_a.py", "conftest.py", "__init__.py", "data.json"):
+def arguments_of(root, *, args=(), paths=(), marks=()):
+    return arguments_for(PytestRun(root, args, paths, (), marks, (), "part", 1, root))
+
+
+def test_an_empty_expression_reaches_pytest_unless_it_would_replace_the_parts_own(tmp_path):
+    assert arguments_of(tmp_path, args=("-m=", "-k="))[2:] == ["-m=", "-k="]
+    assert arguments_of(tmp_path, args=("-m=", "-k="), marks=("a",))[2:] == ["-m", "a", "-k="]
+
+
+def test_a_glob_matches_all_that_can_be_given_to_pytest(tmp_path):
+    files = ["__init__.py", "conftest.py", "data.json", "test_a.py", "test_doc.txt"]
+    for name in (*files, "data[1].json"):
         (tmp_path / name).touch()
-    assert expanded(tmp_path, ["*", "test_a.py", "gone/*.py"]) == ["test_a.py", "gone/*.py"]
+    (tmp_path / "__pycache__").mkdir()
+    (tmp_path / "broken").symlink_to("gone")
+    assert expanded(tmp_path, ["*", "test_a.py", "gone/*.py"]) == [*files, "gone/*.py"]
+    incidental = {file.name for file in incidental_files(tmp_path, ["*"])}
+    assert incidental == {"conftest.py", "data.json", "test_doc.txt"}
+    assert incidental_files(tmp_path, ["*.txt", "data.json"]) == set()
+
+
+def test_a_glob_without_a_usable_match_does_not_stand_for_all_tests(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tests/__pycache__").mkdir(parents=True)
+    assert arguments_of(tmp_path, paths=("tests/*",))[0] == "tests/*"
 
 
 def test_a_word_after_an_option_is_a_path_unless_it_is_the_value(tmp_path):

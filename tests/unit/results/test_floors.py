@@ -2,14 +2,19 @@
 
 import pytest
 
-from nox_tiers.results.coverage_floors import FLOOR_WAITS, judge_floors, judge_joined_floors
+from nox_tiers.results.coverage_floors import (
+    FLOOR_WAITS,
+    judge_floors,
+    judge_joined_floors,
+    scope_of,
+)
 from nox_tiers.results.result import Covered, Fault, Note, Row, Run, RunInfo
 
 PART = ("l2", "s", "cpu", 0)
 
 
-def run(missing, *, floor=80, total=10, **fields):
-    covered = Covered("", (PART,), floor, 0, {"a.py": total}, {"a.py": tuple(missing)})
+def run(missing, *, floor=80, total=10, scope="", **fields):
+    covered = Covered(scope, (PART,), floor, 0, {"a.py": total}, {"a.py": tuple(missing)})
     return Run(RunInfo("run", 0, "", (), (), **fields), 1, False, coverage=(covered,))
 
 
@@ -43,3 +48,17 @@ def test_with_data_missing_it_is_not_judged_and_says_why():
             "some steps did not run",
         )
     ]
+
+
+def test_steps_are_judged_together_only_if_their_conditions_agree():
+    steps = [
+        run("1234", floor=10, scope=scope_of("", [10]), step="a"),
+        run("5", floor=100, scope=scope_of("", [100]), step="b"),
+    ]
+    [fault] = judge_joined_floors(steps, [], ())
+    assert "is 90.00%, under its floor of 100%" in fault.message
+
+
+def test_a_parts_own_floor_does_not_wait_for_other_suites():
+    alone = run("123", scope=scope_of("s 0", [80]), step="s", held=("another suite",))
+    assert list(map(type, judge_floors(alone, []))) == [Fault]

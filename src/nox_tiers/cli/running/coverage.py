@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nox_tiers.cli.running.runner import Execution
-from nox_tiers.plan.resolving import has_own_coverage
-from nox_tiers.results.coverage_floors import judge_floors
-from nox_tiers.results.result import Covered, Fault
+from nox_tiers.plan.resolving import has_own_coverage, jobs_of
+from nox_tiers.project.paths import covers
+from nox_tiers.results.coverage_floors import judge_floors, scope_of
+from nox_tiers.results.result import Covered, Fault, Note
 from nox_tiers.results.verdict import judge_events
 from nox_tiers.run.messages import COVERAGE_OPTIONS
 from nox_tiers.run.part import PartRun
@@ -21,12 +22,14 @@ from nox_tiers.run.progress import Section
 
 _DATA = ".coverage"
 _OF_RANKS = f"{_DATA}-rank*"
+_PLACE_OPTIONS = {"xml": "-o", "json": "-o", "lcov": "-o", "html": "-d"}
 
 
 class _Measured(NamedTuple):
     """A part that ran with coverage."""
 
     run: PartRun
+    python: str
     data: Path
     options: dict[str, Any]  # The options of its pytest-cov. This is empty if it ran without that.
 
@@ -40,26 +43,61 @@ def join_coverage(execution: Execution, out: Path, root: Path) -> None:
     measured = list(_measured_parts(execution, out))
     if not measured or execution.signal:
         return
-    first, report = measured[0].run, execution.report
-    python = execution.loop.installs.python_of(first.job.environment).executable
-    # A part whose own arguments set a floor is judged alone. All others are judged together.
+    report = execution.report
     by_scope: dict[str, list[_Measured]] = {}
     for part in measured:
         if part.options.get("floor"):
-            job, declared = part.run.job, part.run.part
-            scope = f"{job.suite.name} {declared.index}" if has_own_coverage(declared) else ""
+            scope = scope_of(_owner(part), _conditions(part.options, root))
             by_scope.setdefault(scope, []).append(part)
+    # coverage.py cannot put the data of branches and that of mere lines in one file.
+    branches = {part.options["branch"] for part in measured if part.options}
+    if len(branches) > 1:
+        measured = [part for part in measured if part.options.get("branch")]
+        report(Note("the coverage of all jobs lacks those that do not measure branches"))
     try:
-        report(Section("Coverage of all jobs together", _write_files(python, measured, root)))
+        report(Section("Coverage of all jobs together", _write_files(measured, root)))
         for scope, parts in by_scope.items():
-            report.journal.write(_covered(python, scope, parts))
+            report.journal.write(_covered(scope, parts, root))
     except _CoverageFailed as failure:
-        report(Fault(str(failure), part=first.scoreboard.key))
+        report(Fault(str(failure), part=measured[0].run.scoreboard.key))
         return
     if by_scope:
         so_far = judge_events(report.journal.events)
-        for finding in judge_floors(so_far.runs[0], so_far.tests):
+        for finding in dict.fromkeys(judge_floors(so_far.runs[0], so_far.tests)):
             report(finding)
+
+
+def _owner(part: _Measured) -> str:
+    """Return a name for the part if it asks for coverage by itself, or "" if others may too."""
+    project, job, declared = part.run.collection.project, part.run.job, part.run.part
+    name = f"{job.suite.name} {declared.index}"
+    if has_own_coverage(declared):
+        return name
+    ini = part.options["asking_ini"]
+    if not ini or project.root.is_relative_to(Path(ini).parent):
+        return ""
+    # pytest finds an ini file only in a folder that contains all its paths.
+    folder = _from_root(Path(ini).parent, project.root)
+    readers = {
+        f"{other_job.suite.name} {other.index}"
+        for other_job in jobs_of(project, job.tier)
+        for other in other_job.parts
+        if not other.command and all(covers(folder, path) for path in other.paths or [other.cwd])
+    }
+    return name if readers == {name} else ""
+
+
+def _conditions(options: dict[str, Any], root: Path) -> list[object]:
+    """Return what parts must agree on to be judged together. It is the same in every checkout."""
+    places = sorted(set(options["sources"]))
+    if options["config"]:  # The patterns in that file start at the current folder.
+        places += [options["config"], options["cwd"]]
+    relative = [_from_root(Path(place), root) for place in places]
+    return [float(options["floor"]), options["precision"] or 0, options["branch"], relative]
+
+
+def _from_root(path: Path, root: Path) -> str:
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
 
 def _measured_parts(execution: Execution, out: Path) -> Iterator[_Measured]:
@@ -68,7 +106,8 @@ def _measured_parts(execution: Execution, out: Path) -> Iterator[_Measured]:
         file = folder / COVERAGE_OPTIONS
         options = json.loads(file.read_bytes()) if file.exists() else {}
         if options or (folder / _DATA).exists():
-            yield _Measured(part, folder / _DATA, options)
+            python = execution.loop.installs.python_of(part.job.environment).executable
+            yield _Measured(part, python, folder / _DATA, options)
 
 
 def _data_files(parts: Sequence[_Measured]) -> list[str]:
@@ -76,56 +115,62 @@ def _data_files(parts: Sequence[_Measured]) -> list[str]:
     return [str(file) for file in files if file.exists()]
 
 
-def _write_files(python: str, parts: Sequence[_Measured], root: Path) -> str:
+def _write_files(parts: Sequence[_Measured], root: Path) -> str:
     """Write the joined data file and its reports, and return what coverage.py printed."""
     if not (files := _data_files(parts)):
         return ""
     append = ["--append"] if any(part.options.get("append") for part in parts) else []
     commands = [["combine", "--keep", "--quiet", *append, *files]]
-    joint = (part.options for part in parts if part.run.collection.run.joint_coverage)
-    if options := next(filter(None, joint), None):
-        commands += _report_commands(options)
-    env = parts[0].run.collection.env.values
+    wishes = (part.options for part in parts if part.run.collection.run.joint_coverage)
+    if joint := list(filter(None, wishes)):
+        commands += _report_commands(joint, root)
+    python, env = parts[0].python, parts[0].run.collection.env.values
     return "".join(_run_coverage(python, command, root, env) for command in commands).strip("\n")
 
 
-def _report_commands(options: dict[str, Any]) -> Iterator[list[str]]:
-    """Yield the commands of coverage.py that write the reports that pytest-cov was asked for."""
-    reports = options["reports"]
-    for kind, option in (("xml", "-o"), ("json", "-o"), ("lcov", "-o"), ("html", "-d")):
-        if kind in reports:
-            place = [option, reports[kind]] if reports[kind] else []
-            yield [kind, *_settings(options), *place]
-    table = ["--show-missing"] if "term-missing" in reports else []
-    if "skip-covered" in reports.values():
+def _report_commands(wishes: Sequence[dict[str, Any]], root: Path) -> Iterator[list[str]]:
+    """Yield the commands of coverage.py that write every report that pytest-cov was asked for."""
+    first = wishes[0]
+    config, cwd = first["config"], Path(first["cwd"])
+    if config and cwd != root and Path(config).is_relative_to(cwd):
+        config = None  # It is for that folder alone, so let coverage.py find the project's.
+    settings = ["--ignore-errors", "--fail-under=0", *_rcfile(config)]
+    reports = dict.fromkeys(report for options in wishes for report in options["reports"].items())
+    for kind, place in reports:
+        if option := _PLACE_OPTIONS.get(kind):
+            yield [kind, *settings, option, place] if place else [kind, *settings]
+    table = ["--show-missing"] if "term-missing" in first["reports"] else []
+    if "skip-covered" in first["reports"].values():
         table.append("--skip-covered")
-    yield ["report", *_settings(options), *table, f"--precision={options['precision'] or 0}"]
+    yield ["report", *settings, *table, f"--precision={first['precision'] or 0}"]
 
 
-def _settings(options: dict[str, Any]) -> list[str]:
-    config = [] if options["config"] == ".coveragerc" else [f"--rcfile={options['config']}"]
-    return ["--ignore-errors", "--fail-under=0", *config]
+def _rcfile(config: str | None) -> list[str]:
+    return [f"--rcfile={config}"] if config else []
 
 
-def _covered(python: str, scope: str, parts: Sequence[_Measured]) -> Covered:
+def _covered(scope: str, parts: Sequence[_Measured], root: Path) -> Covered:
     """Return the parts' coverage in a form that is small enough for result.json.
 
     `report` can then judge a floor without the data files or the sources.
     """
-    options, files = parts[0].options, {}
+    python, options, files = parts[0].python, parts[0].options, {}
+    cwd, rcfile = Path(options["cwd"]), _rcfile(options["config"])
     with tempfile.TemporaryDirectory(prefix="nox-tiers-") as folder:
-        cwd, env = Path(options["cwd"]), {"COVERAGE_FILE": f"{folder}/{_DATA}"}
+        env = {**parts[0].run.collection.env.values, "COVERAGE_FILE": f"{folder}/{_DATA}"}
         report = Path(folder, "json")
         try:
             if data := _data_files(parts):
-                _run_coverage(python, ["combine", "--keep", "--quiet", *data], cwd, env)
-                _run_coverage(python, ["json", *_settings(options), "-o", str(report)], cwd, env)
+                _run_coverage(python, ["combine", "--keep", "--quiet", *rcfile, *data], cwd, env)
+                command = ["json", "--ignore-errors", "--fail-under=0", *rcfile, "-o", str(report)]
+                _run_coverage(python, command, cwd, env)
                 files = json.loads(report.read_bytes())["files"]
         except _CoverageFailed as failure:
             if "No data to report" not in str(failure):  # An empty shard has none, which is fine.
                 raise
     totals, missing = {}, {}
-    for name, file in files.items():
+    for path, file in files.items():
+        name = _from_root(cwd / path, root)  # Another run may have measured it from another folder.
         totals[name] = file["summary"]["num_statements"] + file["summary"].get("num_branches", 0)
         missing[name] = tuple(map(str, [*file["missing_lines"], *file.get("missing_branches", ())]))
     keys = tuple(part.run.scoreboard.key for part in parts)
