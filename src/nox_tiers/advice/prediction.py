@@ -35,7 +35,7 @@ class Prediction:
         placements = {placement.job.key: placement for placement in plan.placements}
         for surveyed in survey.parts:
             if placement := placements.get(surveyed.job.key):
-                routing = survey.route(placement, surveyed)
+                routing = survey.route(surveyed, lambda part: placements.get(part.job.key))
                 share = share_of(plan, placement, surveyed.part, surveyed.selected, routing)
                 estimates = plan.estimates(placement.job.hardware.name)
                 self.parts.append(PartPrediction(surveyed, placement, share, estimates))

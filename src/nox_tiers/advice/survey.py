@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -61,11 +61,21 @@ class Survey:
     router: Router
     by_part: dict[Part, Surveyed]  # This also has the parts that only overlap with `parts`.
 
-    def route(self, placement: Placement, surveyed: Surveyed) -> Routing:
+    def route(
+        self, surveyed: Surveyed, placement_of: Callable[[Surveyed], Placement | None]
+    ) -> Routing:
+        """Route a part as a run would. `placement_of` gives None for a part that is not in it."""
+        if not (placement := placement_of(surveyed)):
+            return Routing()
+
         def selected_by(other: OtherPart) -> Manifest:
             return self.by_part[other.part].selected
 
-        return self.router.route(placement, surveyed.part, surveyed.selected, selected_by)
+        included = [
+            (other.job, self.route(self.by_part[other.part], placement_of))
+            for other in self.router.included(surveyed.job, surveyed.part)
+        ]
+        return self.router.route(placement, surveyed.part, surveyed.selected, selected_by, included)
 
 
 def survey(
@@ -89,8 +99,11 @@ def survey(
         for job in chain.from_iterable(router.jobs_by_suite(tier).values()):
             if keys is None or job.key in keys:
                 wanted += [(job, part) for part in job.parts]
-    others = (other for job, part in wanted for other in router.overlapping(job, part))
-    needed = list(dict.fromkeys([*wanted, *others]))
+    needed, seen = list(wanted), set(wanted)
+    for job, part in needed:  # The list grows, since an included part has overlaps of its own.
+        others = [other for other in router.overlapping(job, part) if other not in seen]
+        needed += others
+        seen.update(others)
     filters = _Filters(PytestSettings.of(project.root))
     plan = Plan(project, replace(request, collect_only=True), machine)
     manifests, seconds = _collect(plan, needed, filters)
@@ -101,11 +114,14 @@ def survey(
         kept = tuple(test for test in collected.tests if test.id not in removed)
         by_part[part] = Surveyed(job, part, collected, replace(collected, tests=kept), removed)
     found = Survey([by_part[part] for _, part in wanted], seconds, router, by_part)
-    for surveyed in found.parts:
+
+    def on_own_machines(surveyed: Surveyed) -> Placement:
         pool = _pool_of(surveyed.job.hardware, imagined or machine)
         # A group is taken to have as many machines as a test needs.
-        placement = Placement(surveyed.job, pool, hosts=("any",) * surveyed.part.nodes)
-        surveyed.routing = found.route(placement, surveyed)
+        return Placement(surveyed.job, pool, hosts=("any",) * surveyed.part.nodes)
+
+    for surveyed in found.parts:
+        surveyed.routing = found.route(surveyed, on_own_machines)
     return found
 
 

@@ -3,6 +3,9 @@
 A suite may run on several sizes: hardware groups with the same accelerator but different numbers of
 devices or amounts of memory. Every size works from the manifests of all sizes, so that they agree
 on which of them runs a test.
+
+A job leaves a test to another only if it knows that the other runs it just as strictly. Where it
+cannot know that, both run the test.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from nox_tiers.plan.job import Job, Placement
 from nox_tiers.plan.manifest import Auto, Demand, KnownOutcome, Manifest, Test
 from nox_tiers.plan.placing import size_of
 from nox_tiers.plan.timings.format import DeviceUse
+from nox_tiers.results.outcomes import FAILING
 
 
 class Claim(NamedTuple):
@@ -79,30 +83,41 @@ def route(
     models: Mapping[str, ModelSpec],
     *,
     sizes: Sequence[tuple[Job, Manifest]] = (),
-    included: Sequence[tuple[Job, Manifest]] = (),
+    included: Sequence[tuple[Job, Routing]] = (),
 ) -> Routing:
     """Sort a part's tests into those that run here, those that cannot, and those of other jobs.
 
-    `sizes` has what the suite's other sizes collected, and `included` what its included suites did.
+    `sizes` has what the suite's other sizes collected, and `included` what its included suites run.
     """
     job = placement.job
-    # An included suite takes every test that it selects.
-    taken = {test.identity: owner for owner, other in included for test in other.tests}
-    taken |= {known.id: owner for owner, other in included for known in other.known_outcomes}
     this_size = _Size(job, manifest.tests, models)
+    taken = {
+        routed.test.identity: owner
+        for owner, other in included
+        for routed in other.runnable
+        if (test := this_size.tests.get(routed.test.identity)) and _stands_in(routed.test, test)
+    }
     tests_by_job: dict[Job, list[Test]] = {}
     for sibling, collected in sizes:
         tests_by_job.setdefault(sibling, []).extend(collected.tests)
     all_sizes = [this_size, *(_Size(*item, models) for item in tests_by_job.items())]
     all_sizes.sort(key=lambda size: (size.job.optional, size.rank))
-    known_outcomes = _known_outcomes_to_report(job, manifest, sizes, set(taken))
+    known_outcomes = _known_outcomes_to_report(job, manifest, sizes)
     routing = Routing(known_outcomes=known_outcomes, notes=this_size.notes())
     claim_for = cache(lambda demand: claim_here(demand, placement))
     groups_elsewhere = set()
     is_on_gpus = placement.pool and placement.pool[0].vendor != "cpu"
     devices_here = len(fit.most_for_one_test(job.hardware, placement.pool)) if is_on_gpus else 1
     for test in this_size.tests.values():
-        size, fitted = _choose_size(test.identity, all_sizes, devices_here)
+        selecting = [size for size in all_sizes if test.identity in size.tests]
+        alike = [
+            size
+            for size in selecting
+            if size.setting == this_size.setting and _stands_in(size.tests[test.identity], test)
+        ]
+        size, fitted = _choose_size(test.identity, alike, devices_here)
+        if fitted.problem:  # None of those can run it, so any size that can will have to do.
+            size, fitted = _choose_size(test.identity, selecting, devices_here)
         # Groups of the same size are mirrors, and each of them runs the test.
         if size_of(size.job) != size_of(job) or test.identity in taken:
             groups_elsewhere.add(test.test_group)
@@ -128,7 +143,43 @@ def route(
             f"the tests of {test_group} should share a process, but some belong to another "
             "hardware group or to an included suite, so they run in separate jobs"
         )
+    # What neither this job nor an included one can run gets one row, unless that row is a failure.
+    reported = {
+        (known.id, known.outcome) for _, other in included for known in other.known_outcomes
+    }
+    routing.known_outcomes = [
+        known
+        for known in known_outcomes
+        if known.outcome in FAILING or (known.id, known.outcome) not in reported
+    ]
     return routing
+
+
+def _stands_in(theirs: Test, ours: Test) -> bool:
+    """Return whether the marks and parameters of another job's test are as strict as ours."""
+    if ours.skipped:
+        return True
+    if theirs.skipped:
+        return False
+    if (theirs.traits.parameters, theirs.models) != (ours.traits.parameters, ours.models):
+        return False
+    if ours.traits.xfail == "lenient":  # Ours cannot fail.
+        return True
+    return theirs.traits.xfail == ours.traits.xfail
+
+
+def _setting_of(job: Job) -> object:
+    """Return what two sizes must have in common for one to rely on the other.
+
+    A size that runs alone collects for the others, but with its own packages, and after its own
+    setup. A setup may do something else where it gets other variables. And in CI, a size runs only
+    on the services where it has machines.
+    """
+    group, script = job.hardware, "\n".join(job.suite.setup)
+    packages = job.environment, group.image, group.nox
+    inputs_of_setup = script and (job.env, "NOX_TIERS_HARDWARE" in script and group.name)
+    services = bool(group.queue), group.has_runners
+    return packages, inputs_of_setup, services
 
 
 class _Size:
@@ -137,6 +188,7 @@ class _Size:
     def __init__(self, job: Job, tests: Sequence[Test], models: Mapping[str, ModelSpec]) -> None:
         self.job = job
         self.rank = (*size_of(job), job.hardware.name)
+        self.setting = _setting_of(job)
         self._fit = cache(self._work_out_fit)
         self.tests: dict[str, Test] = {}
         self._models = models
@@ -193,12 +245,11 @@ def largest(demands: Collection[Demand]) -> Demand:
 
 
 def _choose_size(identity: str, sizes: Sequence[_Size], devices_here: int) -> tuple[_Size, _Fit]:
-    """Return the first size that selects the test and fits it.
+    """Return the first of these sizes that the test fits. All of them select it.
 
     If none fits, return the largest, which then reports the error.
     """
-    selecting = [size for size in sizes if identity in size.tests]
-    top = max(selecting, key=lambda size: size.rank)
+    top = max(sizes, key=lambda size: size.rank)
     suite, group = top.job.suite, top.job.hardware
     # A test with no `devices` mark gets the suite's `devices`, or else all of the largest size.
     unmarked_takes_all = suite.devices is None and group.accelerator is not None
@@ -208,7 +259,7 @@ def _choose_size(identity: str, sizes: Sequence[_Size], devices_here: int) -> tu
         unmarked = Demand(group.devices or devices_here)
     else:
         unmarked = Demand(devices_here)
-    for size in selecting:
+    for size in sizes:
         test = size.tests[identity]
         if test.demand is None and size.rank[:2] < top.rank[:2]:
             # An unmarked test may skip or xfail only because this size has too few devices.
@@ -252,14 +303,14 @@ def _claim_for_nodes(demand: Demand, placement: Placement) -> Claim | str:
 
 
 def _known_outcomes_to_report(
-    job: Job, manifest: Manifest, sizes: Sequence[tuple[Job, Manifest]], taken: set[str]
+    job: Job, manifest: Manifest, sizes: Sequence[tuple[Job, Manifest]]
 ) -> list[KnownOutcome]:
     """Return the manifest's known outcomes, without the skips that this size should not report.
 
     A module that skips itself gets a row from one size only. It gets none if another size found
-    tests in it, or if an included suite has `taken` it.
+    tests in it.
     """
-    elsewhere = set(taken)
+    elsewhere: set[str] = set()
     for sibling, other in sizes:
         if size_of(sibling) == size_of(job):
             continue

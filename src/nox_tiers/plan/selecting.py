@@ -51,7 +51,8 @@ class Share:
 class Router:
     """Routes a part's tests, taking into account the other jobs of its tier that select them too.
 
-    Those jobs count even if they are not in this run.
+    The suite's other sizes count even if they are not in this run. An included suite counts only
+    if it is.
     """
 
     def __init__(self, project: Project, pytest_args: Sequence[str]) -> None:
@@ -65,10 +66,17 @@ class Router:
                 by_suite.setdefault(job.suite.name, []).append(job)
         return self._jobs[tier]
 
+    def sizes(self, job: Job, part: Part) -> list[OtherPart]:
+        """Return the parts of the suite's other sizes, whose manifests `route` will ask for."""
+        return list(other_sizes(job, part, self.jobs_by_suite(job.tier.name)))
+
+    def included(self, job: Job, part: Part) -> list[OtherPart]:
+        """Return the parts of included suites that must be routed before this one."""
+        return list(included_parts(self._project, job, part, self.jobs_by_suite(job.tier.name)))
+
     def overlapping(self, job: Job, part: Part) -> list[OtherPart]:
-        """Return the parts of other jobs whose manifests `route` will ask for."""
-        jobs = self.jobs_by_suite(job.tier.name)
-        return [*other_sizes(job, part, jobs), *included_parts(self._project, job, part, jobs)]
+        """Return all the parts of other jobs that may take tests from this one."""
+        return [*self.sizes(job, part), *self.included(job, part)]
 
     def route(
         self,
@@ -76,13 +84,13 @@ class Router:
         part: Part,
         manifest: Manifest,
         manifest_of: Callable[[OtherPart], Manifest],
+        included: Sequence[tuple[Job, Routing]] = (),
     ) -> Routing:
-        sizes, included = [], []
-        for other in self.overlapping(placement.job, part):
-            if other.job.suite.name == placement.job.suite.name:
-                sizes.append((other.job, with_distributed_demands(*other, manifest_of(other))))
-            else:
-                included.append((other.job, manifest_of(other)))
+        """Route a part's tests. `included` has the routings of its included parts in this run."""
+        sizes = [
+            (other.job, with_distributed_demands(*other, manifest_of(other)))
+            for other in self.sizes(placement.job, part)
+        ]
         manifest = with_distributed_demands(placement.job, part, manifest)
         return route(placement, manifest, self._project.models, sizes=sizes, included=included)
 

@@ -34,6 +34,7 @@ class Turns:
         self._jobs, self._has_exclusive = 0, False
         self._free = most_parts  # Each part keeps a controller, with all its imports, in RAM.
         self._line: deque[Flag] = deque()
+        self._begun: dict[PartKey, PartRun] = {}
 
     def begin_job(self, *, exclusive: bool) -> Steps[None]:
         """Wait for a job's turn. An exclusive job runs alone, even in its setup and imports."""
@@ -43,12 +44,18 @@ class Turns:
     def end_job(self) -> None:
         self._jobs, self._has_exclusive = self._jobs - 1, False
 
-    def begin_part(self) -> Steps[None]:
+    def begin_part(self, part: PartRun) -> Steps[None]:
         if self._free:
             self._free -= 1
         else:
             self._line.append(Flag())
             yield self._line[-1]
+        self._begun[part.scoreboard.key] = part
+
+    def once_begun(self, key: PartKey) -> Steps[PartRun]:
+        """Wait until another part has got its turn, and return it."""
+        yield lambda: key in self._begun
+        return self._begun[key]
 
     def end_part(self) -> None:
         if self._line:
@@ -74,15 +81,15 @@ class JobRun:
         self._of_others: dict[OtherPart, PartCollection] = {}
 
     def find_overlaps(self, router: Router, collecting: Mapping[PartKey, PartCollection]) -> None:
-        """Tell each part which other parts may select the same tests, so it needs their manifests.
+        """Give each part the collections of the suite's other sizes, as it needs their manifests.
 
         `collecting` has this run's collections that wait for nothing, and these are shared. If the
-        other part is not among them, this job collects that part itself, in its own environment.
+        other part is not among them, this job collects that part itself, in its own environment
+        and after its own setup. plan/routing.py knows how far such a manifest can be relied on.
         """
         for part in self.parts:
-            for other in router.overlapping(self.job, part.part):
-                collection = collecting.get((*other.job.key, other.part.index))
-                part.add_overlap(other, collection or self._collection_of(other))
+            for other in router.sizes(self.job, part.part):
+                part.sizes[other] = collecting.get(other.key) or self._collection_of(other)
 
     def _collection_of(self, other: OtherPart) -> PartCollection:
         if other not in self._of_others:
@@ -110,6 +117,7 @@ class JobRun:
     def steps(self, earlier_jobs: Sequence[JobRun], turns: Turns, router: Router) -> Steps[None]:
         suite = self.job.suite
         yield from self._wait_for(earlier_jobs)
+        yield from self._wait_for_included(turns, router)
         yield from turns.begin_job(exclusive=bool(suite.exclusive))
         yield from self._set_up()
         ends = [Flag() for _ in self.parts]
@@ -133,6 +141,21 @@ class JobRun:
             yield other.done
             if not all(part.scoreboard.is_clean for part in other.parts):
                 self.stop(f"it runs after {other.job.suite.name}, which did not pass")
+
+    def _wait_for_included(self, turns: Turns, router: Router) -> Steps[None]:
+        """Wait until the included parts of this run that may take our tests have got their turns.
+
+        Only their own collections, which follow their setups, show which tests they run. If this
+        job took its turn first, it could hold up the very parts that it waits for.
+        """
+        plan = self._shared.plan
+        if plan.probes is not None or not self.job.suite.includes:  # Probes route no test.
+            return
+        in_run = {(*job.key, part.index) for job in plan.jobs for part in job.parts}
+        for part in self.parts:
+            for other in router.included(self.job, part.part):
+                if other.key in in_run:
+                    part.included.append((yield from turns.once_begun(other.key)))
 
     def _set_up(self) -> Steps[None]:
         shared, job = self._shared, self.job
@@ -165,7 +188,7 @@ class JobRun:
             collection.env.follow(setup.exported or {})
 
     def _run_part(self, part: PartRun, turns: Turns, router: Router, end: Flag) -> Steps[None]:
-        yield from turns.begin_part()
+        yield from turns.begin_part(part)
         yield from part.steps(router)
         turns.end_part()
         self._shared.tasks.set(end)

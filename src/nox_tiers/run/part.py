@@ -47,16 +47,14 @@ class PartRun:
         models = PartModels(shared, supplies, self.job, part, self.collection.env.values)
         self.dispatch = Dispatch(shared, self.collection, models, scheduler.queue)
         self.scoreboard = self.dispatch.scoreboard
-        self._overlapping: dict[OtherPart, PartCollection] = {}
+        self.sizes: dict[OtherPart, PartCollection] = {}  # These may take some of its tests.
+        self.included: list[PartRun] = []  # So may these parts of included suites.
+        self.has_share = False  # `share` is final. It stays empty if the part was not collected.
         self.share = Share()
         self.has_other_conditions = False  # Its packages are not those of the run that is resumed.
         self._deselected: list[Test] = []  # These were collected, but do not run here.
         self._has_tests = self._told_finish = False
         self._timed_out: str | None = None
-
-    def add_overlap(self, other: OtherPart, collection: PartCollection) -> None:
-        """Wait for another part's manifest too, to decide which of the two runs each test."""
-        self._overlapping[other] = collection
 
     def stop(self, reason: str, order: End | None = None, timed_out: str | None = None) -> None:
         """Start nothing more of this part. With an `order`, end its running tests too."""
@@ -79,12 +77,14 @@ class PartRun:
                 self.scoreboard.record_unrun(*hung)
         elif collection.manifest and self._shared.plan.probes is None:
             self._take_share(router, collection.manifest)
+            self.has_share = True
             yield from self._run_tests(collection.manifest)
+        self.has_share = True
         yield from self._close()
 
     def _collect(self, router: Router) -> Steps[None]:
-        """Wait for this part's manifest, and for those of the parts that it overlaps."""
-        dispatch, others = self.dispatch, self._overlapping.values()
+        """Wait for the manifests of all the part's sizes, and for the included parts' shares."""
+        dispatch, others = self.dispatch, self.sizes.values()
         self._scheduler.collection_began()
         self.collection.start()
         if not dispatch.stopped:
@@ -92,6 +92,7 @@ class PartRun:
                 other.start()
         yield from collect_beside_workers(self._shared, self._scheduler, dispatch, router)
         yield lambda: dispatch.stopped or all(other.is_done for other in others)
+        yield lambda: dispatch.stopped or all(part.has_share for part in self.included)
         self._scheduler.collection_ended()
 
     def _could_not_collect(self, error: Exception) -> None:
@@ -108,11 +109,9 @@ class PartRun:
         """Work out which tests of the manifest belong to this part and shard, and expect them."""
         plan, scoreboard = self._shared.plan, self.scoreboard
         # A part that could not be collected takes no test from anyone.
-        manifests = {
-            other: collection.manifest or Manifest()
-            for other, collection in self._overlapping.items()
-        }
-        routing = router.route(self.placement, self.part, manifest, manifests.__getitem__)
+        manifests = {other: size.manifest or Manifest() for other, size in self.sizes.items()}
+        included = [(part.job, part.share.routing) for part in self.included]
+        routing = router.route(self.placement, self.part, manifest, manifests.__getitem__, included)
         share = self.share = share_of(plan, self.placement, self.part, manifest, routing)
         selected = Selected(
             *scoreboard.key,
@@ -142,8 +141,7 @@ class PartRun:
                 "again. If several processes cannot import it at once, use --serial.\n"
                 f"{failure.message}"
             )
-        sizes = (manifests[other] for other in manifests if other.job.suite is self.job.suite)
-        empty = why_empty(self.job, self.part, plan.request, manifest, sizes)
+        empty = why_empty(self.job, self.part, plan.request, manifest, manifests.values())
         if empty and not self.placement.unavailable and not plan.replay:
             scoreboard.fault(empty)
         if plan.final_failures:

@@ -1,7 +1,7 @@
 """Which tests a session selects, and under whose settings."""
 
 import pytest
-from support.advising import quick_run
+from support.advising import quick_facts, quick_run
 from support.shared_runs import once
 from support.witness import Witness, assert_passed, assert_refused
 
@@ -91,6 +91,37 @@ def test_an_included_suite_owns_its_tests_and_other_overlaps_run_twice(project, 
     assert_passed(run)
     assert sorted((row["id"].split("::")[-1], row["suite"]) for row in run.rows) == expected
     assert sorted((seen.name, seen.env["SEEN_BY"]) for seen in witness.take()) == expected
+
+
+QUICK_TESTS = """
+    import os, pytest
+    QUICK = "QUICK" in os.environ
+    @pytest.mark.parametrize("x", ["a"] if QUICK else ["a", "b"])
+    def test_more(x): assert x == "a"
+    @pytest.mark.skipif(QUICK, reason="quick")
+    def test_skips(): assert False
+    @pytest.mark.parametrize("size", [1 if QUICK else 2], ids=["size"])
+    def test_same_id(size): assert size == 1
+"""
+
+
+def test_a_suite_runs_all_that_the_setup_of_an_included_one_leaves_out(project):
+    project.declare("""
+        l2 = Tier("l2")
+        full = Suite("full", paths=["tests"], includes=["smoke"])
+        smoke = Suite("smoke", paths=["tests"], setup="export QUICK=1", exclusive="run")
+    """)
+    project.write("tests/test_a.py", QUICK_TESTS)
+    skip = "import os, pytest\nif {}: pytest.skip(allow_module_level=True)\ndef test_b(): assert 0"
+    project.write("tests/test_b.py", skip.format("'QUICK' in os.environ"))
+    project.write("tests/test_c.py", skip.format(True))
+    rows = quick_run(project).rows
+    of_full = {row["id"]: row["outcome"] for row in rows if row["suite"] == "full"}
+    names = ["test_more[b]", "test_skips", "test_same_id[size]"]
+    ids = [*(f"tests/test_a.py::{name}" for name in names), "tests/test_b.py::test_b"]
+    assert of_full == dict.fromkeys(ids, "failed")
+    planned = {job["suite"]: job["tests"] for job in quick_facts(project, "plan")["jobs"]}
+    assert planned["full"] == ids
 
 
 def test_paths_are_folders_files_globs_or_ids_and_arguments_narrow_them(project, witness):

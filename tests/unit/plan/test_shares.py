@@ -1,6 +1,7 @@
 """Which jobs a session picks on a machine, and which tests each job and shard then runs."""
 
 import json
+from functools import partial
 
 import pytest
 from support.fake_agent_tools import load
@@ -11,13 +12,14 @@ from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.host.inventory import find_machine
 from nox_tiers.plan import manifest
 from nox_tiers.plan.job import Request, Shard
-from nox_tiers.plan.manifest import Demand, Manifest
+from nox_tiers.plan.manifest import Demand, Manifest, Traits
 from nox_tiers.plan.narrowing import may_be_true
 from nox_tiers.plan.resolving import jobs_of
 from nox_tiers.plan.selecting import Router, share_of
 from nox_tiers.project.paths import Scope
 from nox_tiers.units import GIB
 
+PLAIN = Traits()
 MIRRORS = """
     l2 = Tier("l2")
     groups = [Hardware("cpu"), Hardware("l4", accelerator="L4", devices=1, memory="24GiB"),
@@ -36,8 +38,11 @@ def collected(name, demand=None, marks="", file="tests/test_a.py"):
     return manifest.Test(f"{file}::{name}", file, demand), marks.split()
 
 
-def outcomes(project, tests, devices="cpu", **asked):
-    """Return the name, job and outcome of each test of a run. One that would run has "runs"."""
+def outcomes(project, tests, devices="cpu", quick=PLAIN, **asked):
+    """Return the name, job and outcome of each test of a run. One that would run has "runs".
+
+    In a part that has the variable QUICK, every test has the traits `quick`.
+    """
     for test, _ in tests:
         project.write(test.file, "")
 
@@ -45,7 +50,7 @@ def outcomes(project, tests, devices="cpu", **asked):
         in_paths = Scope(part.paths).has_test
         return Manifest(
             tuple(
-                test
+                test._replace(traits=quick) if "QUICK" in part.env else test
                 for test, marks in tests
                 if in_paths(test.id) and all(may_be_true(text, marks) for text in part.marks)
             )
@@ -54,11 +59,18 @@ def outcomes(project, tests, devices="cpu", **asked):
     machine = find_machine({"NOX_TIERS_DEVICES": devices})
     plan = prepare(load(project.root), Request(**asked), machine)
     router, rows = Router(plan.project, ()), []
+    placements = {placement.job.key: placement for placement in plan.placements}
+
+    def route(job, part):
+        others = [other for other in router.included(job, part) if other.job.key in placements]
+        included = [(other.job, route(*other)) for other in others]
+        return router.route(
+            placements[job.key], part, collect(part), lambda other: collect(other.part), included
+        )
+
     for placement in plan.placements:
         for part in placement.job.parts:
-            routing = router.route(
-                placement, part, collect(part), lambda other: collect(other.part)
-            )
+            routing = route(placement.job, part)
             share = share_of(plan, placement, part, collect(part), routing)
             ends = {routed.test.id: "runs" for routed in share.runnable}
             ends |= {known.id: known.outcome for known in share.known_outcomes}
@@ -178,6 +190,121 @@ def test_a_suites_session_runs_what_it_includes_and_no_other_suite(project):
     ]
     assert outcomes(project, tests, suites=("spec",)) == of_spec
     assert outcomes(project, tests, suites=("eagle",)) == of_spec[:1]
+
+
+DIFFERENCES = [
+    Traits(skip="quick"),
+    Traits(xfail="lenient"),
+    Traits(xfail="strict"),
+    Traits(parameters=1),
+]
+SMOKE_AND_FULL = """
+    l2 = Tier("l2")
+    smoke = Suite("smoke", paths=["tests"], env={"QUICK": "1"})
+    full = Suite("full", paths=["tests"], includes=["smoke"])
+"""
+
+
+def jobs_that_run(*args, **kwargs):
+    return [job[3:] for _, job, end in outcomes(*args, **kwargs) if end == "runs"]
+
+
+@pytest.mark.parametrize("quick", DIFFERENCES)
+def test_an_included_suite_takes_no_test_that_it_excuses_or_changes(project, quick):
+    project.declare(SMOKE_AND_FULL)
+    test, marks = collected("a")
+    assert jobs_that_run(project, [(test, marks)], quick=quick) == ["full local", "smoke local"]
+    alike = test._replace(traits=quick), marks
+    assert jobs_that_run(project, [alike], quick=quick) == ["smoke local"]
+
+
+@pytest.mark.parametrize(
+    ("ours", "is_taken"), list(zip(DIFFERENCES, [True, True, False, False], strict=True))
+)
+def test_an_included_suite_may_be_stricter_than_its_includer(project, ours, is_taken):
+    project.declare(SMOKE_AND_FULL)
+    test, marks = collected("a")
+    jobs = jobs_that_run(project, [(test._replace(traits=ours), marks)])
+    assert jobs == (["smoke local"] if is_taken else ["full local", "smoke local"])
+
+
+@pytest.mark.parametrize(
+    ("of_smoke", "expected"),
+    [
+        ('hardware=["x2"]', ["smoke x2"]),
+        ('hardware=["amd"]', ["full x2"]),
+        ('hardware=["twin"]', ["full x2"]),
+        ('hardware=["x1"]', ["full x2"]),
+        ('hardware=["x1", "x2"]', ["full x2"]),  # Here smoke leaves the test to another step.
+    ],
+)
+def test_an_included_suite_takes_only_what_it_runs_on_the_same_group(project, of_smoke, expected):
+    project.declare(f"""
+        l2 = Tier("l2")
+        groups = [Hardware(name, accelerator="H100", devices=count)
+                  for name, count in dict(x1=1, x2=2, twin=2).items()]
+        amd = Hardware("amd", accelerator="MI300X")
+        smoke = Suite("smoke", paths=["tests"], {of_smoke})
+        full = Suite("full", paths=["tests"], hardware=["x2"], includes=["smoke"])
+    """)
+    tests = [collected("a", Demand(1))]
+    assert jobs_that_run(project, tests, "2xH100:80GiB", hardware="x2") == expected
+
+
+def test_an_included_suite_takes_no_test_that_it_cannot_run_here(project):
+    project.declare("""
+        l2 = Tier("l2")
+        x2 = Hardware("x2", accelerator="H100", devices=2)
+        smoke = Suite("smoke", paths=["tests"], devices=2)
+        full = Suite("full", paths=["tests"], devices=1, includes=["smoke"])
+    """)
+    assert outcomes(project, [collected("a"), collected("wide", Demand(2))], "1xH100:80GiB") == [
+        ("a", "l2 full x2", "runs"),
+        ("a", "l2 smoke x2", "unavailable"),
+        ("wide", "l2 smoke x2", "unavailable"),
+    ]
+
+
+def declare_sizes(project, one="", two="", suite=""):
+    project.declare(f"""
+        l2 = Tier("l2")
+        other = Environment("other", system=True)
+        one = Hardware("x1", accelerator="H100", devices=1, {one})
+        two = Hardware("x2", accelerator="H100", devices=2, {two})
+        unit = Suite("unit", paths=["tests"], {suite})
+    """)
+
+
+@pytest.mark.parametrize("quick", DIFFERENCES)
+def test_a_size_takes_no_test_that_it_excuses_or_changes(project, quick):
+    run = partial(jobs_that_run, project, devices="2xH100:80GiB", quick=quick)
+    declare_sizes(project, one='env={"QUICK": "1"}')
+    assert run([collected("small", Demand(1))], hardware="x2") == ["unit x2"]
+    declare_sizes(project, two='env={"QUICK": "1"}')
+    assert run([collected("unmarked")], hardware="x1") == ["unit x1"]
+    assert run([collected("wide", Demand(2))]) == ["unit x2"]
+
+
+@pytest.mark.parametrize(
+    ("one", "suite", "is_shared_out"),
+    [
+        ('env={"A": "1"}', "", True),
+        ("", 'setup="./prepare"', True),
+        ('env={"A": "1"}', 'setup="./prepare"', False),
+        ("", 'setup="./prepare $NOX_TIERS_HARDWARE"', False),
+        ('image="other"', "", False),
+        ('environment="other"', "", False),
+        ('queue="small"', "", False),
+    ],
+)
+def test_sizes_that_cannot_rely_on_each_other_run_all_that_fits(project, one, suite, is_shared_out):
+    declare_sizes(project, one, suite=suite)
+    tests = [collected("small", Demand(1)), collected("unmarked"), collected("wide", Demand(2))]
+    rows = outcomes(project, tests, "2xH100:80GiB")
+    expected = {("small", "x1"), ("unmarked", "x2"), ("wide", "x2")}
+    if not is_shared_out:
+        expected |= {("small", "x2"), ("unmarked", "x1")}
+    assert rows == sorted((test, f"l2 unit {group}", "runs") for test, group in expected)
 
 
 def test_a_suites_session_takes_the_first_declared_tier_that_has_it(project):
