@@ -1,7 +1,7 @@
 """A stand-in for Buildkite's server. It runs each job in a fresh checkout.
 
-A job is a process of its own. But to save time, plain calls of `pipeline` and `report` run in the
-test's process, unless the build is given `real_tools=True`.
+A job is a shell of its own. But to save time, plain calls of `pipeline` and `report` run in the
+test's process, and other plain calls of nox in a fork, unless the build is given `real_tools=True`.
 """
 
 import html
@@ -11,17 +11,18 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 from support.fake_agent_tools import call_as_step
-from support.projects import PATIENCE, wait_until
+from support.projects import PATIENCE, new_process, wait_until
+from support.warm_python import Fork
 
 AGENT_STATE = ("uploads", "artifacts", "annotations", "meta-data", "steps", "retried", "outages")
 _FOR_THE_AGENT = ("BUILDKITE_JOB_ID", "BUILDKITE_AGENT_ACCESS_TOKEN")
+_ONLY_NOX = r"nox [^|&;<>\n]*"
 # A verdict asks twice about each step, so where that succeeds, the shell answers without Python.
 _QUICK_ANSWER = """\
 if [ "$1 $2 $4" = "step get --step" ] && [ ! -e "$FAKE_BUILD/outages/step get" ] &&
@@ -29,6 +30,12 @@ if [ "$1 $2 $4" = "step get --step" ] && [ ! -e "$FAKE_BUILD/outages/step get" ]
     cat "$FAKE_BUILD/steps/$5/$3" 2>/dev/null && exit
 fi
 """
+
+
+def _words_of(line, env):
+    """Return the words that the shell makes of a command."""
+    script = f"printf '%s\\0' {line}"
+    return subprocess.check_output(["/bin/bash", "-c", script], env=env, text=True).split("\0")[:-1]
 
 
 @dataclass
@@ -227,12 +234,12 @@ class Build:
         may_be_called = not (self._real_tools or "plugins" in step)
         if may_be_called and (done := call_as_step(command[-1], checkout, env)):
             return done.returncode, done.output
+        start = new_process
+        if may_be_called and re.fullmatch(_ONLY_NOX, command[-1]):
+            start, command = Fork, [sys.executable, "-m", *_words_of(command[-1], env)]
         log = checkout.with_suffix(".log")
-        with log.open("wb") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            job = subprocess.Popen(
-                command, cwd=checkout, env=env, start_new_session=True, **streams
-            )
+        with Path(os.devnull).open() as nothing, log.open("wb") as output:
+            job = start(command, cwd=checkout, env=env, stdin=nothing, stdout=output, stderr=output)
         if wants_cancel := self.cancels.get(step["key"]):
             wait_until(lambda: wants_cancel(log.read_text()) or job.poll() is not None)
             os.killpg(job.pid, signal.SIGTERM)

@@ -8,12 +8,12 @@ import textwrap
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 import psutil
-from support import warm_nox
+from support.warm_python import TAG, Fork
 
 # With this line in a test file or a conftest, the controller cannot run the tests itself.
 NEEDS_A_WORKER = "import os; os.getenv('NOX_TIERS_PORT')\n"
@@ -56,20 +56,20 @@ class Finished:
         return row
 
 
+new_process = partial(subprocess.Popen, start_new_session=True)
+
+
 class Running:
-    def __init__(self, command, project, out, env):
+    def __init__(self, command, project, out, env, start=new_process):
         self.out = out
         self._logs = project.new_logs()
-        with self._logs[0].open("wb") as stdout, self._logs[1].open("wb") as stderr:
-            self.process = subprocess.Popen(
-                command,
-                cwd=project.root,
-                env=project.env_with(env),
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
-            )
+        with (
+            Path(os.devnull).open() as stdin,
+            self._logs[0].open("wb") as stdout,
+            self._logs[1].open("wb") as stderr,
+        ):
+            streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
+            self.process = start(command, cwd=project.root, env=project.env_with(env), **streams)
 
     @property
     def output(self):
@@ -91,7 +91,7 @@ class Project:
             "NOX_TIERS_LOCK_DIR": str(self.scratch / "leases"),
             "HF_HOME": str(self.scratch / "hf"),
             "HF_ENDPOINT": "http://127.0.0.1:9",  # no test may reach the real hub
-            "STARTED_BY_TEST": self._tag,
+            TAG: self._tag,
         }
         self.write("noxfile.py", NOXFILE)
         self.write("pytest.ini", "[pytest]\npythonpath = .\n")
@@ -121,26 +121,20 @@ class Project:
         name = uuid.uuid4().hex[:8]
         return [self.scratch / f"{name}.{stream}" for stream in ("out", "err")]
 
-    def _with_new_out(self, session, args, nox_args):
+    def start(self, session="l2", *args, nox_args=(), env=None, cold=False):
+        """Start a run of tests, with a new --out. A `cold` run is no fork, but a new Python."""
         out = self.scratch / f"out-{uuid.uuid4().hex[:8]}"
-        return [*nox_args, "-s", session, "--", "--out", out, *args], out
-
-    def start(self, session="l2", *args, nox_args=(), env=None):
-        """Start a run of tests in a new Python, with a new --out."""
-        args, out = self._with_new_out(session, args, nox_args)
-        return Running([sys.executable, "-m", "nox", *map(str, args)], self, out, env)
+        args = [*nox_args, "-s", session, "--", "--out", out, *args]
+        command = [sys.executable, "-m", "nox", *map(str, args)]
+        return Running(command, self, out, env, start=new_process if cold else Fork)
 
     def run(self, session="l2", *args, nox_args=(), env=None):
         """Run tests to their end, with a new --out."""
-        args, out = self._with_new_out(session, args, nox_args)
-        return replace(self.nox(*args, env=env), out=out)
+        return self.start(session, *args, nox_args=nox_args, env=env).wait()
 
     def nox(self, *args, env=None):
-        if not warm_nox.can_fork_with(self.env_with(env)):
-            return self.python("-m", "nox", *args, env=env)
-        logs = self.new_logs()
-        status = warm_nox.run(list(map(str, args)), self.root, self.env_with(env), logs, PATIENCE)
-        return Finished(status, *(log.read_text(errors="replace") for log in logs), None)
+        command = [sys.executable, "-m", "nox", *map(str, args)]
+        return Running(command, self, None, env, start=Fork).wait()
 
     def tool(self, name, *args, env=None):
         return self.nox("-s", name, "--", *args, env=env)
@@ -160,7 +154,7 @@ class Project:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("STARTED_BY_TEST") == self._tag:
+                if process.environ().get(TAG) == self._tag:
                     found.append(process)
         return found
 

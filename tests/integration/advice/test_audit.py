@@ -1,7 +1,7 @@
 """`audit` finds what never runs."""
 
 import pytest
-from support.advising import edit, facts, quick_facts, quick_tool, write_timings
+from support.advising import edit, facts, write_timings
 
 
 def named(findings):
@@ -89,12 +89,12 @@ def test_quick_imports_no_test_and_the_entry_it_suggests_works(project):
     project.declare('l2 = Tier("l2")\nmain = Suite("main", paths=["tests"])')
     for name in ("tests/conftest.py", "tests/test_a.py", "other/test_orphan.py"):
         project.write(name, "open('imported', 'w')\ndef test_a(): pass")
-    audit = quick_tool(project, "audit", "--quick")
+    audit = project.tool("audit", "--quick")
     assert audit.returncode == 1
     assert "unselected: other/test_orphan.py" in audit.stdout
     entry = audit.stdout.partition("add to sessions/: ")[2].splitlines()[0]
     project.write("sessions/allowed.py", f"from nox_tiers import Allow\n{entry}")
-    audit = quick_tool(project, "audit", "--quick")
+    audit = project.tool("audit", "--quick")
     assert (audit.returncode, audit.stdout) == (0, "0 findings, and 1 allowed\n")
     assert not (project.root / "imported").exists()
 
@@ -109,7 +109,7 @@ def test_addopts_and_a_conftest_that_reads_the_tier_select_as_in_a_run(project):
     slow = "import pytest\n@pytest.mark.slow\ndef test_slow(): pass\n"
     project.write("tests/test_a.py", slow + "@pytest.mark.manual\ndef test_manual(): pass")
     project.write("tests/test_b.py", slow)
-    [finding] = quick_facts(project, "audit", status=1)["findings"]
+    [finding] = facts(project, "audit", status=1)["findings"]
     assert finding["subject"] == "tests/test_a.py::test_manual"
     assert '-m "not slow and not manual" in addopts' in finding["problem"]
 
@@ -127,7 +127,7 @@ def test_a_test_that_a_conftest_deselects_in_every_job(project, condition, is_lo
     """
     project.write("tests/conftest.py", hook)
     project.write("tests/test_a.py", "def test_kept(): pass\ndef test_lost(): pass")
-    findings = quick_facts(project, "audit", status=int(is_lost))["findings"]
+    findings = facts(project, "audit", status=int(is_lost))["findings"]
     lost = [found["subject"] for found in findings if "by a conftest" in found["problem"]]
     assert lost == (["tests/test_a.py::test_lost"] if is_lost else [])
 
@@ -143,7 +143,7 @@ def test_suites_that_import_differently_share_no_collection(project):
     project.write("pytest.ini", "[pytest]")
     project.write("engine.py", "")
     project.write("tests/test_a.py", "import engine\ndef test_a(): pass")
-    found = quick_facts(project, "audit", status=1)
+    found = facts(project, "audit", status=1)
     assert named(found["findings"]) == {("broken", "tests/test_a.py")}
 
 
@@ -157,10 +157,10 @@ def test_the_package_s_own_helpers_are_no_lost_tests(project):
     lost = ["src/pkg/test_beside.py", "src/pkg/tests/test_inside.py"]
     for name in lost:
         project.write(name, "def test_a(): pass")
-    found = quick_facts(project, "audit", "--quick", status=1)
+    found = facts(project, "audit", "--quick", status=1)
     assert named(found["findings"]) == {("unselected", name) for name in lost}
     project.write("pytest.ini", "[pytest]\ntestpaths = tests")
-    found = quick_facts(project, "audit", "--quick", status=1)
+    found = facts(project, "audit", "--quick", status=1)
     assert named(found["findings"]) == {("unselected", lost[1])}
 
 
@@ -178,7 +178,7 @@ def test_a_first_audit_asks_for_no_model_and_gives_each_cause_once(project):
         """,
     )
     project.write("tests/test_b.py", "import pytest\n@pytest.mark.skip('too old')\ndef test_b(): 0")
-    said = quick_tool(project, "audit").stdout
+    said = project.tool("audit").stdout
     assert "org/own" not in said
     assert "model: org/asked" in said  # This test would fail.
     assert "it skips in every job: too old" in said
@@ -187,7 +187,7 @@ def test_a_first_audit_asks_for_no_model_and_gives_each_cause_once(project):
     assert said.endswith("\n32 findings\n")
 
     edit(project, "sessions/ci.py", 'Tier("l2"', 'Tier("l2", max_model_size="1GB"')
-    assert "model: org/own" in quick_tool(project, "audit").stdout
+    assert "model: org/own" in project.tool("audit").stdout
 
 
 def test_advise_names_a_slow_test_that_has_no_parameters(project):
@@ -195,7 +195,7 @@ def test_advise_names_a_slow_test_that_has_no_parameters(project):
     project.write("tests/test_a.py", "def test_slow(): pass\ndef test_quick(): pass")
     seconds = {"tests/test_a.py::test_slow": 100, "tests/test_a.py::test_quick": 1}
     write_timings(project, "local", seconds)
-    [advice] = quick_facts(project, "advise")["advice"]
+    [advice] = facts(project, "advise")["advice"]
     assert advice["tests"] == ["tests/test_a.py::test_slow"]
     assert "--deselect=tests/test_a.py::test_slow" in advice["edit"]
     assert advice["minutes"] > 1

@@ -2,15 +2,7 @@
 
 import re
 
-from support.advising import (
-    edit,
-    facts,
-    quick_facts,
-    quick_run,
-    quick_tool,
-    users_files,
-    write_timings,
-)
+from support.advising import edit, facts, users_files, write_timings
 
 MODELS = """
 l2 = Tier("l2", on="pull_request")
@@ -40,7 +32,7 @@ def test_a_large_model_gives_way_to_a_tiny_one(project):
 
     mark = re.search(r"@pytest.*", advice["edit"])[0]
     edit(project, "tests/test_chat.py", '@pytest.mark.model("org/large")', mark)
-    assert quick_facts(project, "advise")["advice"] == []
+    assert facts(project, "advise")["advice"] == []
 
 
 def test_a_swap_that_breaks_one_test_and_misses_another_is_repaired(project):
@@ -55,8 +47,8 @@ def test_a_swap_that_breaks_one_test_and_misses_another_is_repaired(project):
         def test_fixed(): str(object=dict(model="org/large"))
         """,
     )
-    assert quick_run(project).returncode == 0
-    swapped = quick_run(project, "--swap-model", "org/large=org/tiny")
+    assert project.run().returncode == 0
+    swapped = project.run("l2", "--swap-model", "org/large=org/tiny")
     assert re.search(r"test_long +passed +\S+ +failed", swapped.stdout), swapped.output
     missed, broken = swapped.result["notes"]
     assert re.search("cannot reach 1 test.*::test_fixed$", missed)
@@ -73,7 +65,7 @@ def test_a_swap_that_breaks_one_test_and_misses_another_is_repaired(project):
         def test_fixed(model): assert model.id == "org/tiny"
         """,
     )
-    assert quick_run(project).returncode == 0
+    assert project.run().returncode == 0
 
 
 def test_a_small_step_joins_its_neighbour(project):
@@ -94,13 +86,13 @@ def test_a_small_step_joins_its_neighbour(project):
     for name in seconds:
         project.write(f"tests/{name}.py", "def test_a(): pass")
     write_timings(project, "h100", {f"tests/{n}.py::test_a": s for n, s in seconds.items()})
-    said = quick_tool(project, "advise").stdout
+    said = project.tool("advise").stdout
     assert "1. include: saves 4.00 machine minutes a run" in said
     assert "eagle has 20s of tests on h100, whose machines take 4m to start" in said
     assert 'Add "eagle" to the includes= of Suite("ngram").' in said
 
     edit(project, "sessions/ci.py", 'Suite("ngram",', 'Suite("ngram", includes=["eagle"],')
-    assert quick_facts(project, "advise")["advice"] == []
+    assert facts(project, "advise")["advice"] == []
 
 
 def test_a_slow_file_is_split_between_two_tiers_from_a_machine_with_no_gpu(project):
@@ -124,7 +116,7 @@ def test_a_slow_file_is_split_between_two_tiers_from_a_machine_with_no_gpu(proje
     )
     seconds = {f"tests/test_slow.py::test_grid[{d}-{s}]": 100 for d in "abc" for s in "123"}
     write_timings(project, "h100", seconds | {"tests/test_slow.py::test_alone": 120})
-    advice, packing = quick_facts(project, "advise")["advice"]
+    advice, packing = facts(project, "advise")["advice"]
     assert (advice["kind"], len(advice["tests"])) == ("move", 5)
     assert (packing["kind"], len(packing["tests"])) == ("auto", 10)
     assert 'devices="auto"' in packing["edit"]
@@ -133,12 +125,12 @@ def test_a_slow_file_is_split_between_two_tiers_from_a_machine_with_no_gpu(proje
 
     lines = "".join(re.findall(r"'--deselect.*", advice["edit"]))
     edit(project, "sessions/ci.py", "args=[]", f"args=[{lines}]")
-    assert [each["kind"] for each in quick_facts(project, "advise")["advice"]] == ["auto"]
-    [moved] = quick_facts(project, "plan", advice["tests"][0])["tests"]
+    assert [each["kind"] for each in facts(project, "advise")["advice"]] == ["auto"]
+    [moved] = facts(project, "plan", advice["tests"][0])["tests"]
     assert moved["runs_in"] == ["l3: tests on h100"]
     assert moved["not_in"] == {"l2: tests on h100": "removed by --deselect"}
     project.devices("1xH100:80GiB")
-    ran = {row["id"] for row in quick_run(project).rows}
+    ran = {row["id"] for row in project.run().rows}
     assert ran & set(seconds) == set(seconds) - set(advice["tests"])
 
 
@@ -154,14 +146,14 @@ def test_uncovered_hardware_gets_a_smoke_test_and_the_project_is_then_healthy(pr
     )
     project.write("tests/test_a.py", "def test_a(): pass")
     write_timings(project, "l4", {"tests/test_a.py::test_a": 30})
-    [finding] = quick_facts(project, "audit", "--quick", status=1)["findings"]
+    [finding] = facts(project, "audit", "--quick", status=1)["findings"]
     assert (finding["kind"], finding["subject"]) == ("optional_only", "b200")
     assert "2 optional or scheduled jobs" in finding["problem"]
 
     suite = re.search(r"Suite\(.*", finding["remedy"])[0].replace("...", '"tests/test_a.py"')
     project.write("sessions/smoke.py", f"from nox_tiers import Suite\nsmoke = {suite}")
     before = users_files(project)
-    audit = quick_tool(project, "audit")
+    audit = project.tool("audit")
     assert (audit.returncode, audit.stdout) == (0, "0 findings\n")
-    assert quick_tool(project, "advise").stdout == "Nothing to advise.\n"
+    assert project.tool("advise").stdout == "Nothing to advise.\n"
     assert users_files(project) == before

@@ -1,7 +1,7 @@
 """`plan` says what would run, where and for how long, and runs nothing."""
 
 import pytest
-from support.advising import facts, quick_facts, quick_tool, users_files, write_timings
+from support.advising import facts, users_files, write_timings
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_what_if_with_filters_and_guesses(engine):
 
 
 def test_a_group_that_is_not_here_is_planned_on_its_own_machine(engine):
-    said = quick_tool(engine, "plan", "--hardware", "h100").stdout
+    said = engine.tool("plan", "--hardware", "h100").stdout
     assert "test_rest.py  guess" in said
     assert "engine on h100: 5 of 7 tests, 8m20s of work" in said
     assert "of its 2m30s, OVER BUDGET" in said
@@ -53,7 +53,7 @@ def test_a_group_that_is_not_here_is_planned_on_its_own_machine(engine):
 
 
 def test_what_cannot_run_here_is_explained(engine):
-    assert "5 unavailable: needs H100" in quick_tool(engine, "plan").stdout
+    assert "5 unavailable: needs H100" in engine.tool("plan").stdout
 
 
 def test_which_jobs_run_a_test_or_why_none_does(engine):
@@ -61,9 +61,7 @@ def test_which_jobs_run_a_test_or_why_none_does(engine):
     paths = ["tests/test_rest.py", "tests/test_a.py::test_typo", "other/test_orphan.py"]
     engine.write("tests/test_broken.py", "raise RuntimeError('no')")
     paths += ["tests/test_broken.py::test_a", "tests/test_[c].py"]
-    found = {
-        each["id"].split("::")[-1]: each for each in quick_facts(engine, "plan", *paths)["tests"]
-    }
+    found = {each["id"].split("::")[-1]: each for each in facts(engine, "plan", *paths)["tests"]}
     assert found["test_new"]["runs_in"] == ["l2: engine on h100", "l3: engine on h100"]
     assert found["test_later"]["not_in"] == {
         "l2: engine on h100": 'removed by the marks of l2, "core"'
@@ -79,12 +77,12 @@ def test_which_jobs_run_a_test_or_why_none_does(engine):
 def test_with_no_group_an_unmarked_test_takes_all_of_the_imagined_machine(project):
     del project.env["NOX_TIERS_DEVICES"]
     project.write("tests/test_a.py", "def test_a(): pass")
-    [slot] = quick_facts(project, "plan", "--devices", "2xH100:80GiB")["schedule"]
+    [slot] = facts(project, "plan", "--devices", "2xH100:80GiB")["schedule"]
     assert (slot["devices"], slot["guess"]) == (["0", "1"], True)
 
 
 @pytest.mark.parametrize("tool", ["plan", "audit", "advise"])
 def test_help(project, tool):
-    done = quick_tool(project, tool, "--help")
+    done = project.tool(tool, "--help")
     assert done.returncode == 0
     assert "--json" in done.stdout

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import psutil
 import pytest
-from support.advising import quick_facts, quick_run, quick_tool
+from support.advising import facts
 from support.clusters import CAN_START, NOX, SlurmCluster
 from support.fake_agent_tools import call
 from support.probing import wait_for_output
@@ -117,7 +117,7 @@ other = Suite("other", paths=["tests"], hardware=["a100"])
     awkward_id = f"tests/test_a.py::test_surroundings[{AWKWARD}]"
     project.write("tests/test_c.py", "")
     tests = "--suite", AWKWARD, awkward_id, "tests/test_b.py"
-    run = quick_run(project, "--on", "lab", *tests, "--junitxml", "noxfile.py/junit.xml")
+    run = project.run("l2", "--on", "lab", *tests, "--junitxml", "noxfile.py/junit.xml")
     assert "lab: sent 1 file" in run.output
     assert "cannot write the report" in run.output  # That must not earn failed tests a retry.
     assert run.returncode == 1
@@ -127,7 +127,7 @@ other = Suite("other", paths=["tests"], hardware=["a100"])
     assert run.output.split("log: ")[1].split()[0].endswith("-gw0.log")
 
     project.write("old.txt", "")
-    run = quick_run(project, "--on", "lab", "--lf")
+    run = project.run("l2", "--on", "lab", "--lf")
     assert run.returncode == 0, run.output
     assert [row["id"] for row in run.rows if row["suite"] == AWKWARD] == [
         "tests/test_b.py::test_edited"
@@ -183,7 +183,7 @@ wide = Suite("wide", parts=[Command("true", nodes=2)])  # It stays pending while
         resume = ["--resume", stopped.out]
 
     (project.scratch / "go").touch()
-    run = quick_run(project, "--on", "lab", *resume)
+    run = project.run("l2", "--on", "lab", *resume)
     assert (project.scratch / "runs").read_text() == "x"
     assert run.returncode == 0, run.output
     assert run.outcomes["test_fails_once"] == "flaky"
@@ -199,7 +199,7 @@ def test_what_can_never_run_fails_at_once(project, cluster):
         ({"nox": "no-such-nox"}, "no-such-nox: command not found"),
     ):
         cluster.adopt(project, GROUP, **settings)
-        run = quick_run(project, "--on", "lab")
+        run = project.run("l2", "--on", "lab")
         assert (run.returncode, run.result["status"]) == (1, "error"), run.output
         assert complaint in run.output
         assert [row["outcome"] for row in run.rows] == ["not_run"]
@@ -215,7 +215,7 @@ def test_a_job_whose_submission_timed_out_is_cancelled_too(project):
         cluster.adopt(project, GROUP, slurm='["--begin=now+600"]')
         slurmctld = cluster.run("cat", "/run/slurmctld.pid").strip()
         cluster.run("kill", "-STOP", slurmctld)
-        run = quick_run(project, "--on", "lab")
+        run = project.run("l2", "--on", "lab")
         cluster.run("kill", "-CONT", slurmctld)
         assert run.returncode == 75, run.output
         wait_until(lambda: cluster.jobs("CANCELLED"))
@@ -278,7 +278,7 @@ wide = Suite("wide", ordered=True, devices=1, parts=[
 def test_a_job_without_gres_takes_no_card(project, cluster):
     declarations = 'l2 = Tier("l2")\ncpu = Hardware("any", accelerator="auto", cluster="lab")'
     cluster.adopt(project, declarations)
-    shown = quick_tool(project, "devices", "--on", "lab")
+    shown = project.tool("devices", "--on", "lab")
     assert shown.returncode == 0, shown.output
     assert "no GPU" in shown.stdout
     assert "Slurm gave this job no GPU" in shown.stdout
@@ -290,9 +290,9 @@ def test_a_plain_host_runs_the_jobs_itself(project, cluster):
     project.write(
         "tests/test_a.py", "import os\ndef test_a(): assert os.uname().nodename == 'login'"
     )
-    plan = quick_facts(project, "plan", "--on", "lab")
+    plan = facts(project, "plan", "--on", "lab")
     assert [job["name"] for job in plan["jobs"]] == ["l2_all_h100"]
-    run = quick_run(project, "--on", "lab")
+    run = project.run("l2", "--on", "lab")
     assert run.returncode == 0, run.output
     assert run.outcomes == {"test_a": "passed"}
     assert not cluster.jobs("all")

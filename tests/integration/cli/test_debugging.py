@@ -3,7 +3,6 @@
 import json
 import shlex
 
-from support.advising import quick_run
 from support.refusals import refusal_of
 
 from nox_tiers.cli import report
@@ -34,7 +33,7 @@ def polluted(project):
 
 def test_the_offered_search_ends_in_a_pytest_line_that_fails(project):
     polluted(project)
-    first = quick_run(project)
+    first = project.run()
     offer = first.stdout.partition("if that passes: ")[2].splitlines()[0]
     search = project.nox(*shlex.split(offer)[1:])
     assert search.returncode == 1
@@ -53,12 +52,12 @@ def test_the_offered_search_ends_in_a_pytest_line_that_fails(project):
     journal = (first.out / "events.jsonl").read_text()
     (killed := project.scratch / "killed").mkdir()
     (killed / "events.jsonl").write_text(journal[: journal.index(f'{{"Row": {{"id": "{VICTIM}')])
-    assert quick_run(project, "--reproduce", killed).outcomes["test_victim"] == "failed"
+    assert project.run("l2", "--reproduce", killed).outcomes["test_victim"] == "failed"
 
     skip = project.write(
         "tests/conftest.py", "import pytest\ndef pytest_runtest_call(): pytest.skip()"
     )
-    skipped = quick_run(project, VICTIM, "--reproduce", first.out, "--find-polluter")
+    skipped = project.run("l2", VICTIM, "--reproduce", first.out, "--find-polluter")
     assert skipped.returncode == 1
     assert f"only skips here: {VICTIM}" in skipped.stdout
     assert f"{VICTIM} skipped after 2 tests" in skipped.stdout
@@ -67,7 +66,7 @@ def test_the_offered_search_ends_in_a_pytest_line_that_fails(project):
     # Without its polluter the test passes, but that reproduces nothing.
     file = project.root / "tests/test_z.py"
     file.write_text(file.read_text().replace('"a b", ', ""))
-    stale = quick_run(project, VICTIM, "--reproduce", first.out)
+    stale = project.run("l2", VICTIM, "--reproduce", first.out)
     assert stale.returncode == 1
     assert "that run had other code" in stale.stderr
     assert stale.outcomes == {
@@ -89,7 +88,7 @@ def test_workers_order_and_demands_are_as_recorded_and_nothing_is_learned(projec
             def test_{name}2(): pass
             """,
         )
-    first = quick_run(project)
+    first = project.run()
     wanted = [("test_b2", "gw7"), ("test_a1", "gw7"), ("test_b1", "gw7"), ("test_a2", "gw8")]
     for start, (name, worker) in enumerate(wanted):
         devices, memory = (["0"], 2**30) if worker == "gw7" else (["0", "1"], 0)
@@ -99,7 +98,7 @@ def test_workers_order_and_demands_are_as_recorded_and_nothing_is_learned(projec
     (downloaded / "result.json").write_text(json.dumps(first.result))
     timings = (project.root / ".nox-tiers/timings.json").read_text()
 
-    again = quick_run(project, "--reproduce", downloaded.parent)
+    again = project.run("l2", "--reproduce", downloaded.parent)
     assert again.returncode == 0, again.output
     workers = {}
     for row in sorted(again.rows, key=lambda row: row["start"]):
@@ -116,7 +115,7 @@ def test_workers_order_and_demands_are_as_recorded_and_nothing_is_learned(projec
     # What failed there and cannot be run again must not leave a green run.
     first.row("test_b1").update(outcome="crashed", worker=None)
     (downloaded / "result.json").write_text(json.dumps(first.result))
-    partial = quick_run(project, "--reproduce", downloaded)
+    partial = project.run("l2", "--reproduce", downloaded)
     assert partial.returncode == 1
     assert "1 failure of that run cannot be reproduced" in partial.result["reason"]
 
@@ -135,7 +134,7 @@ def test_until_fail_stops_at_a_failure_that_a_rerun_hides(project):
                 assert count.tell() != 2
         """,
     )
-    run = quick_run(project, "--until-fail", "5")
+    run = project.run("l2", "--until-fail", "5")
     assert run.returncode == 1
     assert "Stopped in run 2 of 5" in run.stdout
     assert "::test_second_time --until-fail 20" in run.stdout

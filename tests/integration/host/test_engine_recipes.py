@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-from support.advising import quick_run
 from support.probing import assert_green
 
 PAGE = Path(__file__).parents[3] / "docs" / "engines.md"
@@ -53,7 +52,7 @@ def told(project):
 
 def test_under_nox_each_pool_is_its_claim_less_a_context(project, told):
     project.devices("1xH100:80GiB")
-    run = quick_run(project)
+    run = project.run()
     assert_green(run)
     assert [row["outcome"] for row in run.rows] == ["passed"] * 3
     assert told() == sorted([*STARTED, ["torch and JAX", 5, 5], ["torch and JAX", 7, 7]])

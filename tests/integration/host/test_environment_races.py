@@ -3,7 +3,6 @@
 import site
 
 import pytest
-from support.advising import quick_run
 from support.probing import assert_green, note, notes, wait_for, wait_for_output, write
 from support.witness import assert_refused
 
@@ -38,7 +37,7 @@ def checkout(project):
 
 def test_one_run_installs_while_others_wait_and_a_half_built_environment_is_rebuilt(checkout):
     notes_of_the_user = checkout.write(".nox-tiers/envs/default/mine/notes.txt", "keep")
-    killed = checkout.start()
+    killed = checkout.start(cold=True)
     wait_for(checkout, killed, "installs")
     shards = [checkout.start("l2", "--shard-id", index, "--num-shards", 2) for index in (0, 1)]
     for shard in shards:
@@ -86,7 +85,7 @@ def test_a_failed_install_is_explained_and_spares_a_project_that_is_built_from_a
             (packages / "outer.pth").write_text("\\n".join(lines))
         """,
     )
-    run = quick_run(checkout)
+    run = checkout.run()
     assert_refused(run, "broken", "absent-package")
     assert [run.row(name)["outcome"] for name in ("test_a", "test_b")] == ["passed"] * 2
     assert not notes(checkout, "ran")

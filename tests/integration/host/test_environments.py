@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.advising import quick_run, quick_tool
+from support.projects import NOXFILE
 from support.witness import Witness, assert_passed
 
 from nox_tiers.host.environments import own_wheel
@@ -41,10 +41,11 @@ def release(project, version):
 
 
 @pytest.fixture
-def no_index(project, monkeypatch):
+def no_index(project):
     """Replace what nox-tiers requires with one small wheel, which leads to our own packages."""
     assert any(line.startswith("pytest") for line in own_wheel.requirements())
-    monkeypatch.setattr(own_wheel, "requirements", lambda: ["pytest-and-more"])
+    replaced = f"import {own_wheel.__name__} as own\nown.requirements = lambda: ['pytest-and-more']"
+    project.write("noxfile.py", f"{replaced}\n{NOXFILE}")
     lines = [f"import site; site.addsitedir({folder!r})" for folder in site.getsitepackages()]
     write_wheel(project, "pytest_and_more", "1", {"outer.pth": "\n".join(lines)})
     project.env |= {"PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": os.devnull, "PIP_COMPILE": "0"}
@@ -70,7 +71,7 @@ def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness
     witness.write("tests/test_a.py", test_own=("", body))
     witness.write("tests/test_b.py", test_outer="")
     project.env |= {"PIP_TARGET": str(project.scratch / "elsewhere"), "PIP_USER": "1"}
-    assert_passed(quick_tool(project, "lock"))
+    assert_passed(project.tool("lock"))
     [by_hand] = project.root.glob(".nox-tiers/default.txt.*")
     assert by_hand.read_text() == "nox-tiers-sample==1.0\n"
     pins = (project.root / "constraints/default.txt").read_text()
@@ -78,7 +79,7 @@ def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness
     assert "pytest-and-more==" in pins
 
     release(project, "3.0")  # only the pins keep this one out
-    run = quick_run(project)
+    run = project.run()
     assert_passed(run)
     assert not (project.scratch / "elsewhere").exists()
     assert run.output.count("installing the environment") == 1

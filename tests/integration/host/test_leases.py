@@ -6,7 +6,6 @@ import signal
 import sys
 
 import pytest
-from support.advising import quick_run
 from support.model_processes import as_user
 from support.probing import assert_green, note, notes, wait_for, wait_for_output, write
 from support.projects import Running, wait_until
@@ -109,6 +108,6 @@ def test_a_ledger_that_breaks_during_a_run_ends_it_as_a_machine_fault(host):
     """
     write(host, "tests/test_a.py", breaking)
     write(host, "tests/test_b.py", "def test_b(): pass")
-    run = quick_run(host)
+    run = host.run()
     assert (run.returncode, run.outcomes) == (75, {"test_a": "passed", "test_b": "not_run"})
     assert "cannot keep device leases" in run.output

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from support.advising import quick_run
 from support.projects import Project
 
 from nox_tiers.host.environments.pythons import why_missing
@@ -74,19 +73,19 @@ def test_each_cell_runs_on_its_own_python_and_a_second_checkout_reuses_them(proj
     recorded = {part["suite"]: part["installed"] for part in run.result["runs"][0]["digests"]}
     assert f"cpython {OTHER}." in str(recorded["unit-other"])
 
-    assert quick_run(project, "--suite", "with-uv", env=shared).returncode == 0
+    assert project.run("l2", "--suite", "with-uv", env=shared).returncode == 0
     assert (project.root / "prefix").read_text().startswith(shared["NOX_TIERS_ENV_DIR"])
     assert not (project.root / ".venv").exists()
 
     cells = ["--suite", "unit-other", "--suite", "unit-absent"]
-    run = quick_run(second, *cells, env=shared | {"CI": "true"})
+    run = second.run("l2", *cells, env=shared | {"CI": "true"})
     assert run.returncode == 75, run.output
     assert by_suite(run, "outcome") == {"unit-other": "passed", "unit-absent": "not_run"}
     assert 'sessions/ci.py:4: Environment("absent"): needs Python 3.98' in run.output
     assert "installing the environment" not in run.output
 
     second.write("pyproject.toml", PYPROJECT.replace('"six", ', ""))
-    run = quick_run(second, "--suite", "unit-here", env=shared)
+    run = second.run("l2", "--suite", "unit-here", env=shared)
     assert run.returncode == 1
     assert "uv.lock is out of date" in run.row("unit-here::part 0")["message"]
 

@@ -4,7 +4,6 @@ import fcntl
 import json
 import signal
 
-from support.advising import quick_run
 from support.probing import notes, wait_for, write
 from support.projects import wait_until
 
@@ -17,7 +16,7 @@ def test_a_preload_that_aborts_and_a_report_that_cannot_be_written_change_no_out
     write(
         project, "tests/test_a.py", "import engine\ndef test_a(): pass\ndef test_b(): assert False"
     )
-    run = quick_run(project, "--junitxml", "/dev/full/junit.xml")
+    run = project.run("l2", "--junitxml", "/dev/full/junit.xml")
     assert (run.returncode, "cannot write the report" in run.output) == (1, True)
     assert "FAILED tests/test_a.py::test_b" in run.stdout
     assert (run.outcomes, run.result["faults"]) == ({"test_a": "passed", "test_b": "failed"}, [])
@@ -29,7 +28,7 @@ def test_signals_work_if_inherited_blocked_and_while_another_process_locks_the_l
     write(project, "tests/test_a.py", test)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGTERM])
     try:
-        running = project.start()
+        running = project.start(cold=True)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     assert wait_for(project, running, "blocked") == [0]
@@ -47,7 +46,7 @@ def test_a_suite_whose_collection_times_out_does_not_take_its_includer_with_it(p
         outer = Suite("outer", paths=["tests"], includes=["slow"])
     """)
     write(project, "tests/test_a.py", 'os.environ.get("HANG") and hang_in_c()\ndef test_a(): pass')
-    run = quick_run(project)
+    run = project.run()
     assert (run.returncode, run.row("test_a")["outcome"]) == (1, "passed")
 
 
@@ -65,7 +64,7 @@ def test_a_part_keeps_its_template_and_one_that_still_imports_is_no_stuck_device
         'note("imports", name := os.environ["NAME"]); name == "slow" and hang_in_c()',
     )
     write(project, "tests/test_a.py", "def test_a(): pass")
-    run = quick_run(project, "--serial")
+    run = project.run("l2", "--serial")
     assert sorted(name for name in notes(project, "imports") if name != "slow") == [*"abcd"]
     assert [row["outcome"] for row in run.rows] == ["timed_out", *["passed"] * 4]
 
@@ -86,12 +85,12 @@ def test_a_killed_run_leaves_no_secret(project):
             wait_for("never")
         """,
     )
-    running = project.start("l2", "-s")
+    running = project.start("l2", "-s", cold=True)
     wait_until(lambda: "[hidden] redis://[hidden]@cache done" in running.output)
     running.process.kill()
     wait_until(lambda: not project.processes())
     left = [file.read_text() for file in running.out.rglob("*") if file.is_file()]
-    for text in (*left, running.output, quick_run(project, "--collect-only").output):
+    for text in (*left, running.output, project.run("l2", "--collect-only").output):
         assert not any(part in text for part in ("AKIA", "Zk9q7", "vB8n", "hunter2")), text
 
 

@@ -4,7 +4,6 @@ import re
 import signal
 
 import pytest
-from support.advising import quick_run, quick_tool
 from support.mock_hub import MockHub
 from support.mock_xet import MockXet
 from support.probing import assert_red, write
@@ -44,7 +43,7 @@ def busy(project, hub):
 
 def test_a_stalled_or_busy_hub_is_worth_a_retry_and_is_no_timeout_of_a_test(project, hub, busy):
     hub.fail("stall", file="model.safetensors")
-    run = quick_run(project, env={"NOX_TIERS_HUB_TIMEOUT": "4s"})
+    run = project.run(env={"NOX_TIERS_HUB_TIMEOUT": "4s"})
     assert run.outcomes == {
         "test_marked": "not_run",
         "test_on_demand": "not_run",
@@ -61,7 +60,7 @@ def test_a_stalled_or_busy_hub_is_worth_a_retry_and_is_no_timeout_of_a_test(proj
 def test_a_gated_model_or_a_failed_test_is_not_worth_a_retry(project, hub, busy):
     hub.fail("gated")
     write(project, "tests/test_b.py", "def test_fails(): assert False")
-    run = quick_run(project)
+    run = project.run()
     assert run.outcomes["test_without"] == "passed"
     assert run.outcomes["test_busy_marked"] == "not_run"
     assert run.outcomes["test_marked"] == "error"
@@ -79,11 +78,11 @@ def test_a_cache_left_by_a_stop_is_explained_offline_and_completed_online(projec
     assert not project.processes()
     hub.heal()
 
-    offline = quick_run(project, env={"HF_HUB_OFFLINE": "1"})
+    offline = project.run(env={"HF_HUB_OFFLINE": "1"})
     assert offline.returncode != 0
     assert offline.outcomes["test_without"] == "passed"
     assert "HF_HUB_OFFLINE" in offline.row("test_marked")["message"]
-    assert quick_tool(project, "models", "--fetch").returncode == 0
+    assert project.tool("models", "--fetch").returncode == 0
     [weights] = project.scratch.glob("huggingface/hub/models--*/snapshots/*/model.safetensors")
     assert weights.stat().st_size == 200_000
 
@@ -95,8 +94,8 @@ def test_xet_needs_no_home_and_its_refusals_are_told_from_a_bad_network(project,
     with MockXet() as hub.xet:
         for status, exit_status, words in [(404, 1, "HTTP 404"), (429, 75, "limits our requests")]:
             hub.xet.status = status
-            done = quick_tool(project, "models", "--fetch")
+            done = project.tool("models", "--fetch")
             assert (done.returncode, words in done.output) == (exit_status, True), done.output
         hub.xet.status = None
-        assert quick_tool(project, "models", "--fetch").returncode == 0
+        assert project.tool("models", "--fetch").returncode == 0
         assert (hub.xet.served, hub.downloads["org/tiny", "model.safetensors"]) == (1, 0)

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-from support.advising import quick_run, quick_tool
 from support.mock_hub import FILES, MockHub
 from support.projects import wait_until
 from support.witness import Witness, assert_passed, assert_refused
@@ -55,7 +54,7 @@ def test_two_runs_at_once_fetch_each_file_once_and_build_once(project, witness, 
 
     Path(snapshot, "config.json").write_text("edited")
     project.write("vocabulary", "new")
-    run = quick_run(project)
+    run = project.run()
     assert_passed(run)
     assert f"{snapshot}/config.json is replaced" in run.output
     assert "made is built again, since vocabulary changed" in run.output
@@ -86,7 +85,7 @@ def test_the_choice_heeds_tier_and_group_and_only_chosen_models_are_fetched(proj
         test_deselected="model('org/gated')",
         test_skipped="skip; model('org/gated')",
     )
-    run = quick_run(project, "-k", "not deselected")
+    run = project.run("l2", "-k", "not deselected")
     seen = witness.take_by_name()
     assert (seen["test_chat"].notes["id"], seen["test_chat"].notes["files"]) == (
         "org/short",
@@ -101,7 +100,7 @@ def test_the_choice_heeds_tier_and_group_and_only_chosen_models_are_fetched(proj
 def test_an_undeclared_model_is_an_error_before_any_test_runs(project, witness, hub):
     project.declare('l2 = Tier("l2")\ntiny = Model("org/tiny")')
     witness.write("tests/test_a.py", test_a="", test_b="model('org/tinny')")
-    run = quick_run(project)
+    run = project.run()
     assert_refused(run, "org/tinny", "did you mean", "org/tiny", "tests/test_a.py")
     assert witness.take() == []
     assert hub.requests == []
@@ -130,7 +129,7 @@ def test_a_suites_models_come_ahead_and_others_on_demand_outside_the_timeout(pro
             assert (server.path / "model.safetensors").exists()
         """,
     )
-    run = quick_run(project)
+    run = project.run()
     assert_passed(run)
     assert run.result["tiers"][0]["waits"]["fetch"] >= 3
 
@@ -138,7 +137,7 @@ def test_a_suites_models_come_ahead_and_others_on_demand_outside_the_timeout(pro
 def test_the_tool_lists_fetches_and_verifies(project, hub):
     hub.add("org/tiny")
     project.declare('l2 = Tier("l2")\ntiny = Model("org/tiny", size="28MB")')
-    listed = quick_tool(project, "models")
+    listed = project.tool("models")
     assert_passed(listed)
     assert "missing" in listed.stdout
     assert hub.requests == []
@@ -147,8 +146,8 @@ def test_the_tool_lists_fetches_and_verifies(project, hub):
     assert weights.read_bytes() == FILES["model.safetensors"]
     weights.chmod(0o644)
     weights.write_bytes(bytes(len(FILES["model.safetensors"])))
-    assert_refused(quick_tool(project, "models", "--verify"), "model.safetensors")
-    fixed = quick_tool(project, "models", "--verify", "--fetch")
+    assert_refused(project.tool("models", "--verify"), "model.safetensors")
+    fixed = project.tool("models", "--verify", "--fetch")
     assert_passed(fixed)
     assert f"{weights} is replaced" in fixed.stderr
     assert weights.read_bytes() == FILES["model.safetensors"]

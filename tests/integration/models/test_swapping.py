@@ -1,7 +1,6 @@
 """--swap-model reaches whatever comes through a fixture, and names the rest."""
 
 import pytest
-from support.advising import quick_run
 from support.probing import assert_green, assert_red
 
 
@@ -32,7 +31,7 @@ def swap(project):
         def test_plain(): pass
         """,
     )
-    return lambda *args: quick_run(project, *args, "--swap-model", "org/large=org/tiny")
+    return lambda *args: project.run("l2", *args, "--swap-model", "org/large=org/tiny")
 
 
 def test_marks_and_shared_fixtures_are_reached_and_the_rest_is_listed(project, swap):

@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from support.advising import edit, quick_run
+from support.advising import edit
 from support.fake_agent_tools import MERGE, PULL_REQUEST, call, load, running, uploaded
 
 from nox_tiers.plan.changes.ownership import changes_since
@@ -299,10 +299,10 @@ def test_a_suite_brings_along_what_it_includes_or_comes_after(repo, declaration,
 
 
 def test_changed_runs_what_is_affected_and_says_why(repo):
-    idle = quick_run(repo, "--changed")
+    idle = repo.run("l2", "--changed")
     assert (idle.returncode, idle.rows, len(idle.result["held"])) == (0, [], 5)
     touch(repo, "src/a/x.py")
-    run = quick_run(repo, "--changed", "main")
+    run = repo.run("l2", "--changed", "main")
     assert (run.returncode, [row["suite"] for row in run.rows]) == (0, ["a"])
     assert "src/a/x.py changed" in run.stderr
     assert "none of its sources changed" in run.stderr

@@ -1,11 +1,10 @@
 """devices="auto", on a stand-in driver whose memory tests really take."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
-from support.advising import edit, quick_facts, quick_run
+from support.advising import edit, facts
 from support.fake_agent_tools import call
 from support.projects import NEEDS_A_WORKER
 from support.witness import Witness, assert_passed
@@ -15,16 +14,13 @@ HEAD = "import os, pytest\nfrom fake_memory import *\nfrom fake_torch import cud
 
 
 @pytest.fixture
-def witness(project, monkeypatch):
+def witness(project):
     nvml = project.scratch / "nvml.json"
     nvml.write_text(json.dumps({"gpus": [{}] * 4}))
     del project.env["NOX_TIERS_DEVICES"]
     driver = str(Path(__file__).parents[2] / "support" / "fake_nvml")
     path = ":".join(filter(None, [driver, project.env.get("PYTHONPATH")]))
     project.env |= {"FAKE_NVML": str(nvml), "PYTHONPATH": path}
-    # `quick_run` is a fork of this process, and must find the stand-in too.
-    monkeypatch.syspath_prepend(driver)
-    monkeypatch.delitem(sys.modules, "pynvml", raising=False)
     project.declare('l2 = Tier("l2")\ns = Suite("s", paths=["tests"], devices="auto")')
     return Witness(project)
 
@@ -54,7 +50,7 @@ def test_one_run_measures_each_test_and_later_runs_pack_them(project, witness):
         h="def test_keeper(): use(50)\ndef test_kept(): use(1)",
         i="@pytest.fixture\ndef server():\n    resize(0, 7 * GIB)\ndef test_leaks(server): pass",
     )
-    first = quick_run(project)
+    first = project.run()
     assert set(claims(first).values()) == {(4, 0, False), (2, 0, False)}
     assert first.row("test_spike")["peak_memory"] == 14.25 * GIB
     learned = {
@@ -70,18 +66,18 @@ def test_one_run_measures_each_test_and_later_runs_pack_them(project, witness):
         "test_kept": (1, 0, True),
         "test_leaks": (1, 10, True),
     }
-    [advice] = (each for each in quick_facts(project, "advise")["advice"] if each["kind"] == "auto")
+    [advice] = (each for each in facts(project, "advise")["advice"] if each["kind"] == "auto")
     assert advice["tests"] == ["tests/test_h.py::test_keeper"]
 
     # They travel with the committed timings. An edited test is measured again.
     assert_passed(call(project, "timings", "--update"))
     (project.root / ".nox-tiers/timings.json").unlink()
     edit(project, "tests/test_c.py", "use(2)", "use(3)")
-    [job] = quick_facts(project, "plan", "--tier", "l2")["jobs"]
+    [job] = facts(project, "plan", "--tier", "l2")["jobs"]
     assert job["learned"]["tests/test_d.py::test_spike"] == {"devices": 1, "memory": 20 * GIB}
     assert job["unmeasured_tests"] == 1
     witness.take()
-    second = quick_run(project)
+    second = project.run()
     assert_passed(second)
     assert claims(second) == learned | {"test_small": (4, 0, False)}
     assert len(witness.take_by_name()) == 10
@@ -108,11 +104,11 @@ def test_learning_changes_nothing_that_a_test_sees_and_a_failure_stands(project,
         "def test_small(): use(1)\ndef test_skips(): pytest.skip()",
     }
     write(project, **{name: head + source for name, source in sources.items()})
-    first = quick_run(project)
+    first = project.run()
     assert_passed(first)
     witness.take()
 
-    second = quick_run(project, env={"CHANGED": "1"})
+    second = project.run(env={"CHANGED": "1"})
     assert second.outcomes == {
         "test_sees": "passed",
         "test_grows": "passed",
@@ -128,7 +124,7 @@ def test_learning_changes_nothing_that_a_test_sees_and_a_failure_stands(project,
     assert {row["attempts"] for row in second.rows} == {1}
     assert second.row("test_sees")["properties"] == first.row("test_sees")["properties"]
 
-    third = quick_run(project)
+    third = project.run()
     still_packed = {name for name, (_, _, is_learned) in claims(third).items() if is_learned}
     assert still_packed == {"test_sees", "test_small", "test_skips"}
 
@@ -137,9 +133,9 @@ def test_an_import_that_fails_once_in_a_packed_worker_gets_no_free_attempt(proje
     fails_once = "if 'PYTEST_XDIST_WORKER' in os.environ and os.path.exists('fail'):\n"
     fails_once += "    os.remove('fail')\n    raise ValueError('no engine')\n"
     write(project, a=NEEDS_A_WORKER + fails_once + "def test_a(): use(1)")
-    assert_passed(quick_run(project))
+    assert_passed(project.run())
     project.write("fail", "")
-    row = quick_run(project).row("test_a")
+    row = project.run().row("test_a")
     assert (row["outcome"], row["learned"]) == ("error", True)
     assert "no engine" in row["message"]
 
@@ -150,11 +146,11 @@ def test_one_worker_keeps_the_state_that_its_files_share(project, witness):
     longer = "@pytest.mark.parametrize('n', range(5))\ndef test_b(n): use(10), os.shared"
     write(project, a="def test_a(): os.shared = use(1)", b=longer)
     for _ in range(2):
-        assert_passed(quick_run(project))
+        assert_passed(project.run())
 
 
 def test_nothing_is_learned_on_declared_devices(project, witness):
     write(project, a="def test_a(): use(1)")
     project.devices("4xH100:80GiB")
-    assert claims(quick_run(project)) == {"test_a": (4, 0, False)}
+    assert claims(project.run()) == {"test_a": (4, 0, False)}
     assert '"device_use": {}' in (project.root / ".nox-tiers/timings.json").read_text()

@@ -1,6 +1,5 @@
 """A quarantined test runs, but cannot fail the run until its date."""
 
-from support.advising import quick_run
 from support.probing import assert_green, assert_red, notes, write
 
 
@@ -23,7 +22,7 @@ def test_it_runs_and_stops_nothing_however_it_ends(project):
         def test_other(): pass
         """,
     )
-    run = quick_run(project, "-x")
+    run = project.run("l2", "-x")
     assert [row["outcome"] for row in run.rows] == ["quarantined"] * 3 + ["passed"] * 2
     assert len(notes(project, "ran")) == 2
     assert "bad kernel" in run.row("test_known_crash")["message"]
@@ -57,7 +56,7 @@ def test_it_covers_only_its_own_tests_hardware_and_days(project):
         def test_name_that_is_longer(): assert False
         """,
     )
-    run = quick_run(project)
+    run = project.run()
     excused = [name for name, outcome in run.outcomes.items() if outcome != "failed"]
     assert excused == ["test_sizes[ab]", "test_name"]
     assert "2020-01-01" in run.output

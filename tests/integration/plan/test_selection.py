@@ -1,7 +1,7 @@
 """Which tests a session selects, and under whose settings."""
 
 import pytest
-from support.advising import quick_facts, quick_run
+from support.advising import facts
 from support.shared_runs import once
 from support.witness import Witness, assert_passed, assert_refused
 
@@ -87,7 +87,7 @@ def test_an_included_suite_owns_its_tests_and_other_overlaps_run_twice(project, 
         ("test_ngram", "spec"),
         ("test_rest", "spec"),
     ]
-    run = quick_run(project)
+    run = project.run()
     assert_passed(run)
     assert sorted((row["id"].split("::")[-1], row["suite"]) for row in run.rows) == expected
     assert sorted((seen.name, seen.env["SEEN_BY"]) for seen in witness.take()) == expected
@@ -115,12 +115,12 @@ def test_a_suite_runs_all_that_the_setup_of_an_included_one_leaves_out(project):
     skip = "import os, pytest\nif {}: pytest.skip(allow_module_level=True)\ndef test_b(): assert 0"
     project.write("tests/test_b.py", skip.format("'QUICK' in os.environ"))
     project.write("tests/test_c.py", skip.format(True))
-    rows = quick_run(project).rows
+    rows = project.run().rows
     of_full = {row["id"]: row["outcome"] for row in rows if row["suite"] == "full"}
     names = ["test_more[b]", "test_skips", "test_same_id[size]"]
     ids = [*(f"tests/test_a.py::{name}" for name in names), "tests/test_b.py::test_b"]
     assert of_full == dict.fromkeys(ids, "failed")
-    planned = {job["suite"]: job["tests"] for job in quick_facts(project, "plan")["jobs"]}
+    planned = {job["suite"]: job["tests"] for job in facts(project, "plan")["jobs"]}
     assert planned["full"] == ids
 
 
@@ -144,22 +144,22 @@ def test_paths_are_folders_files_globs_or_ids_and_arguments_narrow_them(project,
         def test_qq(): pass
         """,
     )
-    assert_passed(quick_run(project))
+    assert_passed(project.run())
     assert witness.take_names() == ["test_d", "test_g", "test_h", "test_p[a b]", "test_q"]
     absolute = project.root / "tests/test_ids.py"
-    assert_passed(quick_run(project, "tests/x/y/test_glob.py::test_h", absolute, "tests/deeper"))
+    assert_passed(project.run("l2", "tests/x/y/test_glob.py::test_h", absolute, "tests/deeper"))
     assert witness.take_names() == ["test_h", "test_p[a b]", "test_q"]
 
 
 def test_a_test_id_that_matches_nothing_is_not_green(project, witness):
     witness.write("tests/test_a.py", test_a="", test_b="")
-    run = quick_run(project, "tests/test_a.py::test_a", "tests/test_a.py::test_gone")
+    run = project.run("l2", "tests/test_a.py::test_a", "tests/test_a.py::test_gone")
     assert_refused(run, "test_gone")
     project.declare("""
         l2 = Tier("l2")
         unit = Suite("unit", paths=["tests/test_a.py::test_a", "tests/test_a.py::test_gone"])
     """)
-    assert_refused(quick_run(project), "test_gone")
+    assert_refused(project.run(), "test_gone")
 
 
 def test_a_command_is_one_test_and_a_suite_may_have_its_own_folder(project, witness):
@@ -176,7 +176,7 @@ def test_a_command_is_one_test_and_a_suite_may_have_its_own_folder(project, witn
     """)
     examples = project.write("examples/keep", "").parent
     witness.write("tests/test_a.py", test_a="")
-    run = quick_run(project)
+    run = project.run()
     assert run.outcomes == {"test_a": "passed", "chat": "passed", "pipe": "failed"}
     assert run.row("test_a")["id"] == "tests/test_a.py::test_a"
     assert [seen.cwd for seen in witness.take()] == [str(examples)]
@@ -191,7 +191,7 @@ def test_a_run_in_which_nothing_ran_is_not_green(project, witness, arguments):
     witness.write(
         "tests/test_a.py", test_a="", test_skipped="skip", test_gpu="devices(1,cpu=False)"
     )
-    run = quick_run(project, *arguments)
+    run = project.run("l2", *arguments)
     assert_refused(run)
     assert run.result["status"] != "passed"
 
@@ -200,7 +200,7 @@ def test_a_module_that_skips_itself_or_cannot_import_is_a_row(project, witness):
     witness.write("tests/test_a.py", test_a="")
     project.write("tests/test_skips.py", "import pytest\npytest.importorskip('absent_module')")
     project.write("tests/test_broken.py", "import absent_module")
-    run = quick_run(project)
+    run = project.run()
     assert run.returncode not in (0, 75)
     assert run.outcomes == {
         "test_a": "passed",
@@ -219,7 +219,7 @@ def test_an_empty_part_is_excused_only_by_what_took_one_of_its_files_away(projec
     """)
     for name in ("a/test_a", "a/test_slow", "b/unit/test_b"):
         project.write(f"tests/{name}.py", "def test_it(): pass")
-    run = quick_run(project, "tests/a", "tests/b/unit", "fine::fine")
+    run = project.run("l2", "tests/a", "tests/b/unit", "fine::fine")
     assert_refused(run, "check the suite's marks and args")
     assert [fault["part"][1] for fault in run.result["faults"]] == ["renamed"]
 
@@ -229,8 +229,8 @@ def test_a_failure_is_resumed_after_the_file_that_caused_it(project, witness):
     witness.write("tests/test_a.py", test_sets=("", "os.environ['POLLUTED'] = '1'"))
     witness.write("tests/test_b.py", test_breaks=("", "assert 'POLLUTED' not in os.environ"))
     witness.write("tests/test_c.py", test_later="")
-    first = quick_run(project)
+    first = project.run()
     witness.take()
-    assert_refused(second := quick_run(project, "--resume", first.out))
+    assert_refused(second := project.run("l2", "--resume", first.out))
     assert second.outcomes["test_breaks"] == "failed"
     assert [seen.name for seen in witness.take()] == ["test_sets", "test_breaks"]

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from support.advising import quick_run
 from support.fake_agent_tools import call
 from support.witness import Witness, assert_passed, assert_refused
 
@@ -16,7 +15,7 @@ def witness(project):
 
 
 def shard(project, index, total):
-    return quick_run(project, "--shard-id", index, "--num-shards", total)
+    return project.run("l2", "--shard-id", index, "--num-shards", total)
 
 
 def test_a_split_by_hash_is_that_of_pytest_shard(project, witness):
@@ -53,7 +52,7 @@ def test_timings_are_learned_shown_and_committed_only_on_request(project, witnes
     witness.write("tests/test_a.py", test_slow=("", "time.sleep(0.3)"))
     with pytest.raises(UserError, match="run a tier"):
         call(project, "timings", "--update")
-    run = quick_run(project)
+    run = project.run()
     assert "tests/test_a.py" in call(project, "timings").stdout
     committed = project.root / "sessions/timings.json"
     assert not committed.exists()

@@ -1,7 +1,6 @@
 """Which group a test goes to, and what this machine makes of the groups."""
 
 import pytest
-from support.advising import quick_run
 from support.witness import Witness, assert_passed, assert_refused
 
 SIZES = """
@@ -38,7 +37,7 @@ def test_a_test_goes_to_the_smallest_mandatory_size_that_fits_and_selects_it(pro
         test_three="devices(3)",
         test_eight="devices(8)",
     )
-    run = quick_run(project)
+    run = project.run()
     assert {name: seen.hardware for name, seen in witness.take_by_name().items()} == {
         "test_small": "x1",
         "test_picky": "x2",
@@ -70,7 +69,7 @@ def test_an_unmarked_test_gets_the_suites_devices_else_the_largest_size(project,
     )
     witness.write("tests/test_a.py", test_unmarked="", test_none="devices(0)")
     witness.write("tests/test_b.py", test_told="", test_mapped="multi_gpu(gpus=3)")
-    assert_passed(quick_run(project))
+    assert_passed(project.run())
     widths = {name: len(seen.devices) for name, seen in witness.take_by_name().items()}
     assert widths == {"test_unmarked": 4, "test_none": 0, "test_told": 2, "test_mapped": 3}
 
@@ -94,7 +93,7 @@ def test_what_cannot_run_here_is_unavailable_with_its_reason(project, witness):
         test_two="devices(2)",
         test_hungry="devices(1, memory='79GiB')",
     )
-    run = quick_run(project)
+    run = project.run()
     assert_passed(run)
     [seen] = witness.take()
     assert (seen.name, seen.hardware, run.row("test_one")["hardware"]) == (
@@ -114,7 +113,7 @@ def test_a_cpu_group_hides_gpus_and_lets_cores_stand_in(project, witness):
     project.devices("2xH100:80GiB")
     witness.write("tests/test_a.py", test_unmarked="", test_gpu="devices(1, cpu=False)")
     witness.write("tests/test_b.py", test_huge=("devices(4096)", "assert len(leases()) == 1"))
-    run = quick_run(project, "--hardware=cpu")
+    run = project.run("l2", "--hardware=cpu")
     assert_passed(run)
     assert run.outcomes == {
         "test_unmarked": "passed",

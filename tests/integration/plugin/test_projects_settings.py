@@ -22,7 +22,7 @@ DRAWS = """
 def test_unseeded_draws_differ_between_runs_and_reproduce_repeats_them(project):
     write(project, "tests/test_a.py", DRAWS)
     project.declare('l2 = Tier("l2")\ns = Suite("s", paths=["tests"], split=False)')
-    first, second = project.run(), project.run()
+    first, second = (project.start(cold=True).wait() for _ in range(2))  # Forks share a hash seed.
     again = project.run("l2", "--reproduce", first.out)
     for run in (first, second, again):
         assert_green(run)

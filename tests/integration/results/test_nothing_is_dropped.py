@@ -88,7 +88,7 @@ def test_old_unnamed_folders_go_and_report_judges_the_latest_call_wherever_it_is
         os.utime(project.write(folder / "events.jsonl", ""), (age, age))
     live = os.open(generated[0], os.O_RDONLY)
     fcntl.flock(live, fcntl.LOCK_SH)
-    run = project.nox("-s", "a")
+    run = project.nox("-s", "a", env={"UV": "no-such-uv"})
     os.close(live)
     assert [folder for folder in (*kept, *generated) if not folder.exists()] == [generated[1]]
     assert "uv binary" not in run.output

@@ -1,6 +1,5 @@
 """--resume runs only the files that have not passed, and never drops a failure."""
 
-from support.advising import quick_run
 from support.probing import assert_green, assert_red, note, notes, write
 from support.projects import wait_until
 from support.refusals import refusal_of
@@ -38,16 +37,16 @@ def test_only_files_with_a_failure_run_again_until_the_checkout_changes(project)
     project.git("init")
     project.git("add", ".")
     project.git("commit", "-m", "First")
-    first = quick_run(project)
+    first = project.run()
     assert_red(first)
     note(project, "fixed")
 
     # A narrowed run replaces no failure.
-    second = quick_run(project, "--resume", first.out, "-k", "fails")
+    second = project.run("l2", "--resume", first.out, "-k", "fails")
     assert (second.outcomes["test_fails"], second.outcomes["test_crashes"]) == ("failed", "crashed")
     assert_red(second)
 
-    third = quick_run(project, "--resume", second.out, "--out", second.out)
+    third = project.run("l2", "--resume", second.out, "--out", second.out)
     assert third.returncode == 0, third.output
     third.out = second.out
     assert third.outcomes == {
@@ -63,7 +62,7 @@ def test_only_files_with_a_failure_run_again_until_the_checkout_changes(project)
     assert (third.row("test_golden")["resumed"], len(notes(project, "golden"))) == (True, 1)
 
     project.write("golden.json", "2")
-    fourth = quick_run(project, "--resume", third.out)
+    fourth = project.run("l2", "--resume", third.out)
     assert (fourth.returncode, fourth.outcomes["test_golden"]) == (1, "failed")
     assert "have changed since that run ended: golden.json" in fourth.output
 
@@ -84,9 +83,9 @@ def test_a_fault_outside_any_test_is_not_forgotten(project):
         """,
     )
     write(project, "tests/test_a.py", "def test_a(): pass")
-    first = quick_run(project)
+    first = project.run()
     assert_red(first)
-    assert_red(quick_run(project, "--resume", first.out))
+    assert_red(project.run("l2", "--resume", first.out))
 
 
 def test_a_pass_with_a_swapped_model_is_no_pass_with_the_declared_one(project):
@@ -106,7 +105,7 @@ def test_a_pass_with_a_swapped_model_is_no_pass_with_the_declared_one(project):
         def test_a(model): assert model.id == "org/stand-in"
         """,
     )
-    first = quick_run(project, "--swap-model", "org/real=org/stand-in")
+    first = project.run("l2", "--swap-model", "org/real=org/stand-in")
     assert_green(first)
     assert "swap" in refusal_of(project, "--resume", first.out)
 
@@ -115,7 +114,7 @@ def test_a_run_that_was_killed_is_resumed(project):
     project.declare('l2 = Tier("l2")\ns = Suite("s", paths=["tests"], ordered=True)')
     write(project, "tests/test_a.py", 'def test_a(): note("a")')
     write(project, "tests/test_b.py", 'def test_b(): notes("go") or time.sleep(100)')
-    killed = project.start()
+    killed = project.start(cold=True)
     wait_until(lambda: "test_a.py::test_a" in killed.output)
     killed.process.kill()
     killed.wait()

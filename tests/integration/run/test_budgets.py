@@ -37,7 +37,7 @@ def test_going_over_warns_by_default_and_waiting_for_a_lease_does_not_count(proj
     over_budget = first.wait()
     assert_passed(over_budget)
     assert over_budget.result["status"] == "passed"
-    assert "over" in over_budget.stdout.replace(str(project.root.parent), "").lower()
+    assert "but over budget" in over_budget.stdout
     result = second.wait().result
     [tier] = result["tiers"]
     assert tier["waits"]["lease"] >= 0.9

@@ -41,7 +41,7 @@ def busy(project):
         def test_last(): pass
         """,
     )
-    running = project.start()
+    running = project.start(cold=True)
     wait_for(project, running, "stuck")
     wait_until(lambda: '"passed"' in (running.out / "events.jsonl").read_text())
     return running
@@ -93,7 +93,7 @@ def test_a_signal_to_the_group_during_setup_collection_and_a_command(project):
     )
     write(project, "stuck.py", "note('stuck'); hang_in_c()")
     write(project, "tests/test_a.py", "import stuck")
-    running = project.start()
+    running = project.start(cold=True)
     wait_for(project, running, "stuck", 3)
     run = assert_stops(project, running, signal.SIGTERM, os.killpg)
     assert {(row["suite"], row["outcome"]) for row in run.rows} == {

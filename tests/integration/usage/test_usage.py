@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support.advising import edit, quick_facts, quick_run, quick_tool, write_timings
+from support.advising import edit, facts, write_timings
 from support.fake_agent_build import Build
 from support.fake_agent_tools import MERGE, PULL_REQUEST, call, load
 from support.shared_runs import copy_of, once
@@ -106,34 +106,34 @@ def break_add(project):
 
 
 def reasons(project):
-    [job] = quick_facts(project, "plan", "--tier=l2", "--select=usage")["jobs"]
+    [job] = facts(project, "plan", "--tier=l2", "--select=usage")["jobs"]
     return {test.split("::")[1]: why for test, why in job["by_usage"]["reasons"].items()}
 
 
 def test_a_record_of_other_packages_leaves_no_test_out(recorded):
     install_tinylib(recorded, "2.0")
-    run = quick_run(recorded, "--select=usage")
+    run = recorded.run("l2", "--select=usage")
     assert list(run.outcomes.values()) == ["passed"] * 3
     assert "the installed packages differ" in run.output
 
 
 def test_a_change_runs_the_tests_that_it_reaches_and_those_that_are_new_or_failed(recorded):
     edit(recorded, "engine/__init__.py", "def add():", "# Why.\ndef add(  ):")
-    run = quick_run(recorded, "--changed=main")
+    run = recorded.run("l2", "--changed=main")
     assert (run.returncode, run.rows) == (0, [])
     assert "3 left out" in run.output
 
     recorded.git("checkout", ".")
     break_add(recorded)
     recorded.write("tests/test_new.py", "def test_new(): pass")
-    run = quick_run(recorded, "--changed=main")
+    run = recorded.run("l2", "--changed=main")
     assert (run.returncode, run.outcomes) == (1, {"test_add": "failed", "test_new": "passed"})
     for words in ("2 of 4 tests left out", "the record is", "add in engine/__init__.py changed"):
         assert words in run.output
     assert "1 selected: it has no record" in run.output
     assert "2 of 4 tests left out" in (run.out / "report.html").read_text()
     assert "test_cut" not in (run.out / "junit.xml").read_text()
-    looked_up = quick_tool(recorded, "plan", "tests/test_cut.py::test_cut")
+    looked_up = recorded.tool("plan", "tests/test_cut.py::test_cut")
     assert "usage would leave it out now" in looked_up.stdout
 
     recorded.write("engine/__init__.py", ENGINE)
@@ -153,7 +153,7 @@ def test_a_group_runs_whole_unless_only_a_test_that_still_skips_is_selected(engi
     """
     for name in "ABC":
         engine.write(f"tests/test_{name}.py", group.replace("NAME", name))
-    quick_run(engine, "--record-usage")
+    engine.run("l2", "--record-usage")
     edit(engine, "tests/test_B.py", "1 == 1", "1 == 0")
     edit(engine, "tests/test_C.py", "2 == 3", "2 == 2")
     whole = {prefix + name for prefix in ("Test", "test_first_", "test_second_") for name in "BC"}
@@ -166,9 +166,7 @@ def test_an_old_record_is_safe_and_a_partial_one_replaces_only_its_tests(recorde
     edit(recorded, "engine/__init__.py", "def unused(): return 1", "def unused(): return +1")
     assert selected(recorded) == {"test_add"}
 
-    assert quick_run(recorded, "--changed=main", "--record-usage").outcomes == {
-        "test_add": "passed"
-    }
+    assert recorded.run("l2", "--changed=main", "--record-usage").outcomes == {"test_add": "passed"}
     assert (selected(recorded), len(chosen(recorded).left_out)) == (set(), 3)
     recorded.write("engine/__init__.py", "def add(): return unused()\ndef unused(): return 3")
     assert selected(recorded) == {"test_add", "test_cut", "test_host"}
@@ -183,7 +181,7 @@ def test_recording_again_keeps_only_the_outlines_that_todays_rules_made(recorded
     }
     write_usage(recorded.root / RECORD, replace(usage, outlines=marked))
 
-    outlines = read_usage(quick_run(recorded, "--record-usage").out / "usage.json.gz").outlines
+    outlines = read_usage(recorded.run("l2", "--record-usage").out / "usage.json.gz").outlines
     kept = [key.partition("@")[0] for key, outline in outlines.items() if outline.digest == "kept"]
     assert (kept, len(outlines)) == (["engine/__init__.py"], 4)
 
@@ -227,7 +225,7 @@ def test_usage_narrows_only_what_no_declaration_and_no_library_may_need(engine):
         """,
     )
     commit(engine)
-    assert quick_run(engine, "--record-usage").returncode == 0
+    assert engine.run("l2", "--record-usage").returncode == 0
     break_add(engine)
     assert list(chosen(engine).runs) == ["tests/test_add.py::test_add"]
     for file, text in [
@@ -241,7 +239,7 @@ def test_usage_narrows_only_what_no_declaration_and_no_library_may_need(engine):
 
     engine.git("checkout", ".")
     edit(engine, "sessions/ci.py", '"@a"', '"@b"')
-    assert len(quick_run(engine, "--changed=main").rows) == 4
+    assert len(engine.run("l2", "--changed=main").rows) == 4
     printed = call(engine, "pipeline", "--github", "--tier=l2", "--changed=main").stdout
     assert [each["select"] for each in json.loads(printed)["include"]] == [""]
 
@@ -250,7 +248,7 @@ def test_a_shadow_runs_all_and_names_what_it_would_have_missed(recorded):
     edit(recorded, "sessions/ci.py", '"usage"', '"shadow"')
     commit(recorded)
     break_add(recorded)
-    run = quick_run(recorded, "--changed=main", env={"SICK": "1"})
+    run = recorded.run("l2", "--changed=main", env={"SICK": "1"})
     assert run.outcomes == {"test_add": "failed", "test_cut": "passed", "test_host": "failed"}
     assert "it would have left out 2 of 3 tests" in run.output
     assert run.result["savings"]["missed"] == ["tests/test_host.py::test_host"]
@@ -261,7 +259,7 @@ def test_a_shadow_runs_all_and_names_what_it_would_have_missed(recorded):
 def test_recording_outlasts_a_damaged_or_newer_record_mocks_and_a_deleted_folder(engine):
     engine.write("tests/test_odd.py", ODD_TESTS)
     engine.write(RECORD, "").write_bytes(newer := gzip.compress(b'{"format": 99}'))
-    run = quick_run(engine, "--select=usage", "--record-usage")
+    run = engine.run("l2", "--select=usage", "--record-usage")
     assert (run.returncode, list(run.outcomes.values())) == (0, ["passed"] * 4)
     assert f"4 selected: {RECORD} cannot be read" in run.output
     assert [each.read_bytes() for each in engine.root.glob(".nox-tiers/*.unreadable")] == [newer]
@@ -281,7 +279,7 @@ def test_recording_works_beside_coverage_a_preload_and_a_server_from_setup(engin
     engine.env["PYTHON"] = sys.executable
     more = "def served(): return 1\ndef early(): return 1\nEARLY = early()\n"
     engine.write("engine/__init__.py", ENGINE + more)
-    run = quick_run(engine, "--record-usage")
+    run = engine.run("l2", "--record-usage")
     assert (run.returncode, selected(engine)) == (0, set()), run.output
     assert len(chosen(engine).left_out) == 2
     assert re.search(r"engine/__init__.py +6 +4 ", run.stdout)  # the two that the tests call
@@ -405,15 +403,15 @@ def test_sizes_take_a_machine_when_a_test_may_have_moved_between_them(engine):
         assert words in request.annotation[1]
 
     # A size that takes a machine for a doubt may find that all tests are another's.
-    alone = quick_run(engine, "--hardware=four", "--select=usage", env=FOUR)
+    alone = engine.run("l2", "--hardware=four", "--select=usage", env=FOUR)
     assert call(engine, "report", alone.out, "--tier=l2", "--held=l2_s_one").returncode == 0
 
 
 def test_resuming_runs_what_failed_and_counts_each_test_once(recorded):
-    failed = quick_run(recorded, env={"SICK": "1"})
-    quick_run(recorded, "--lf")
+    failed = recorded.run(env={"SICK": "1"})
+    recorded.run("l2", "--lf")
     assert selected(recorded) == set()
-    resumed = quick_run(recorded, "--select=usage", "--resume", failed.out)
+    resumed = recorded.run("l2", "--select=usage", "--resume", failed.out)
     assert resumed.outcomes == {"test_add": "passed", "test_cut": "passed", "test_host": "flaky"}
     assert "PASSED (2 passed, 1 flaky)" in resumed.output
 
@@ -430,7 +428,7 @@ def facts_of_github(project):
 
 def test_shards_agree_on_what_is_left_out_and_a_lost_one_is_red(recorded):
     def shard(number):
-        return quick_run(recorded, "--select=usage", f"--shard-id={number}", "--num-shards=2")
+        return recorded.run("l2", "--select=usage", f"--shard-id={number}", "--num-shards=2")
 
     edit(recorded, "engine/__init__.py", "def cut(): return 1", "def cut(): return +1")
     first, second = shard(0), shard(1)
