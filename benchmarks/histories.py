@@ -31,9 +31,8 @@ MOST_NEEDLESS_REDS = 0.05
 def try_seed(seed, scratch, options):
     dice = Dice(seed, options.python, CAN_IGNORE)
     folder = scratch / str(seed)
-    history = History(
-        Machine(folder, dice.design, SOURCE, scratch / "bytecode"), dice.first_state()
-    )
+    bytecode = Path(sys.pycache_prefix or scratch / "bytecode")
+    history = History(Machine(folder, dice.design, SOURCE, bytecode), dice.first_state())
     try:
         dice.play(history)
     except TimeoutError as error:
