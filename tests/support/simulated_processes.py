@@ -86,30 +86,45 @@ class Process:
     def run_tasks(self, work):
         self.work = work
         yield m.Ready()
-        self.tasks, self.chunk_ends, self.finish = deque(), False, None
+        self.tasks, self.finish, self.orders = deque(), None, [m.RunTasks((), None)]
+        promised = None
         while True:
-            while self.inbox or not (self.finish or self.tasks or self.chunk_ends):
+            while self.inbox or not (self.finish or self.tasks):
                 yield from self.take_order()
             if self.finish:
                 break
-            if self.tasks:
-                yield m.Started(0)
-                yield (finished := (yield from self.test(self.tasks.popleft().identity)))
-                while finished.awaits_answer and not self.finish:
-                    if isinstance((yield from self.take_order()), m.Proceed):
-                        break
-            if self.chunk_ends and not self.tasks and not self.finish:
-                self.chunk_ends = False
+            task = self.tasks.popleft()
+            assert promised in (None, task.identity)
+            yield m.Started(0)
+            finished = yield from self.test(task.identity)
+            yield from self.settle_next_task()
+            yield finished
+            while finished.awaits_answer and not self.finish:
+                if isinstance((yield from self.take_order()), m.Proceed):
+                    break
+            promised = None
+            if self.orders[-1].ends_chunk and not self.tasks and not self.finish:
+                following = self.orders[-1].following
+                promised = following.identity if following else "no test"
                 yield m.ChunkDone((1,) if self.world.dice.random() < 0.05 else ())
         yield m.TornDown("")
         yield m.Done(int(bool(self.finish.failures)), 1)
         return 0
 
+    def settle_next_task(self):
+        def is_sure():
+            return self.tasks or self.orders[-1].is_sure or self.finish
+
+        if not is_sure():
+            yield m.WhatNext(len(self.orders) - 1)
+        while not is_sure():
+            yield from self.take_order()
+
     def take_order(self):
         order = yield from self.receive()
         if isinstance(order, m.RunTasks):
             self.tasks += order.tasks
-            self.chunk_ends = order.last
+            self.orders.append(order)
         elif isinstance(order, m.Finish):
             self.finish = order
         return order

@@ -55,6 +55,7 @@ class Outcomes:
     def begin(self) -> None:
         """Forget the previous test, and start the clock for the next."""
         self._began = self._now()
+        self._ended: float | None = None
         self._attempts = 0
         self._earlier: list[str] = []  # These say why the attempts before the last one failed.
         self._fixture_seconds = 0.0  # This is spent on class and module fixtures.
@@ -65,8 +66,12 @@ class Outcomes:
         # This pairs each report that had an exception with the text that `own_words` found in it.
         self._causes: list[tuple[pytest.TestReport, str]] = []
 
+    def stop_clock(self) -> None:
+        self._ended = self._now()
+
     def pytest_runtest_logstart(self) -> None:
         self._attempts += 1
+        self._ended = None
         self._earlier += [
             text_of(report) for report in self._reports if report.longrepr and not report.skipped
         ]
@@ -113,7 +118,7 @@ class Outcomes:
 
     def finish(self) -> Finished:
         """Return the message that tells nox how the test ended."""
-        seconds = self._now() - self._began
+        seconds = (self._ended or self._now()) - self._began
         outcome, message = self._outcome()
         attempts = max(1, self._attempts)
         properties = getattr(self._reports[-1], "user_properties", ()) if self._reports else ()

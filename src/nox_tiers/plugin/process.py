@@ -9,7 +9,7 @@ import traceback
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from os import fstat  # This is bound now, so that a test's mocks cannot replace it.
+from posix import fstat, getpid  # These are bound now, so that a test's mocks cannot replace them.
 from typing import TypeVar
 
 import pytest
@@ -60,7 +60,7 @@ class PytestProcess:
         self.asks_for_xdist = False  # The arguments have an option such as `-n 2`.
         self._known_failures = 0  # nox knows of this many of the failures in session.testsfailed.
         self._status = int(pytest.ExitCode.INTERNAL_ERROR)
-        self._pid = os.getpid()
+        self._pid = getpid()
         self.log = os.dup(1)
         self._summaries = Summaries(self.log)
         self.variables_read = environ.Reads()
@@ -75,9 +75,13 @@ class PytestProcess:
             self.usage = UsageCuts(started, self.run.usage_logs / name)
             handover.add(self.usage)
 
+    @property
+    def is_fork(self) -> bool:
+        return getpid() != self._pid
+
     def send(self, message: object, files: tuple[int, ...] = ()) -> None:
         # A test has called os.fork(), and the child has returned into pytest instead of exiting.
-        if os.getpid() != self._pid:
+        if self.is_fork:
             os._exit(1)
         with suppress(ConnectionError):  # If nox is gone, the keeper is about to end this process.
             self.link.send(message, files)
@@ -98,7 +102,7 @@ class PytestProcess:
 
         Call this while pytest is capturing.
         """
-        if not self._sent_captures and os.getpid() == self._pid:
+        if not self._sent_captures and not self.is_fork:
             self._sent_captures = True
             log = os.fstat(self.log)
             files = tuple(fd for fd in (1, 2) if not os.path.samestat(os.fstat(fd), log))

@@ -55,6 +55,12 @@ def tear_down(session: pytest.Session, keep_for: pytest.Item | None) -> str:
     return ""
 
 
+def before_session_teardown(session: pytest.Session, call: Callable[[], None]) -> None:
+    """Have pytest make this call once all fixtures but the session's have been torn down."""
+    if session in session._setupstate.stack:
+        session.addfinalizer(call)  # The finalizer that is added last runs first.
+
+
 def silence_terminal(config: pytest.Config) -> None:
     config.get_terminal_writer()._file = Path(os.devnull).open("w")  # noqa: SIM115
 

@@ -6,10 +6,9 @@ run/pytest_worker.py is the other side, which sends the tests.
 from __future__ import annotations
 
 import os
-import threading
-from collections import deque
-from collections.abc import Generator
-from typing import NoReturn
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
 
 import pytest
 
@@ -20,6 +19,7 @@ from nox_tiers.plugin.comparison import ManifestComparison
 from nox_tiers.plugin.draws import DRAWS
 from nox_tiers.plugin.entry import MODEL_SOURCE
 from nox_tiers.plugin.failures import Failures
+from nox_tiers.plugin.inbox import Inbox
 from nox_tiers.plugin.marks import model_requests
 from nox_tiers.plugin.mask_guard import MaskGuard
 from nox_tiers.plugin.outcomes import Outcomes
@@ -34,6 +34,8 @@ class _Placeholder(pytest.Item):
 
     pytest keeps the fixtures of the dummy's parents, such as the session, and tears down the rest.
     """
+
+    module = cls = None  # Hooks compare these to tell whether a file or a class has ended.
 
     def runtest(self) -> NoReturn:
         raise NotImplementedError
@@ -59,14 +61,10 @@ class TaskLoop:
         self._current: pytest.Item | None = None
         # If this is true, pytest writes only dots, so we log each test's id.
         self._quiet_log = False
-        self._tasks: deque[messages.Task] = deque()
-        # This test will probably come after `_tasks`, but nox may still give it to another worker.
-        self._likely_next: messages.Task | None = None
-        self._chunk_ends = self._kept_fixtures = False
-        self._finish: messages.Finish | None = None
+        self._inbox = Inbox(process)
+        self._leaks: tuple[int, ...] | None = None  # These were found before the session's end.
         self._models: dict[ModelRequest, LocalModel] = {}
         self._asked: dict[ModelRequest, None] = {}
-        self._asking = threading.Lock()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self) -> Generator[None]:
@@ -92,76 +90,92 @@ class TaskLoop:
         DRAWS.let_go(work.seed)
         process.send(messages.Ready())
         problem = self.mask.changed_by_imports()
-        while self._wait_for_tasks():
+        while task := self._inbox.take_task():
             if problem:
                 process.send(messages.Refused(problem))
-                self._await_answer()
-            elif self._tasks:
-                self._run_next(session)
-            if self._chunk_ends and not self._tasks and not self._finish:
-                self._chunk_ends = False
-                self._asked.clear()
-                if self._kept_fixtures:  # They were kept for a test that another worker has taken.
-                    self._tear_down(session, _Placeholder.from_parent(session, name="no test"))
-                process.send(messages.ChunkDone(process.leaks.find()))
+                self._inbox.await_proceed()
+            else:
+                self._run_task(session, task)
+        # Fixtures are left only if the last test did not tear them down, as after a late `Finish`.
         process.send(messages.TornDown(pytest_adapter.tear_down(session, None)))
         config.pluginmanager.unregister(self._outcomes)  # No later report is of a test run here.
-        assert self._finish
-        return self._finish
+        assert self._inbox.finish
+        return self._inbox.finish
 
-    def _wait_for_tasks(self) -> bool:
-        """Wait until there is something to do. Return False once the session is to end."""
-        while self._take_order(wait=False):
-            pass
-        while not self._finish and not self._tasks and not self._chunk_ends:
-            self._take_order(wait=True)
-        return not self._finish
-
-    def _take_order(self, *, wait: bool) -> object:
-        """Handle the next message from nox, and return it. Return None if there is none."""
-        packet = self._process.link.receive(wait=wait)
-        order = messages.Finish(0) if self._process.link.closed else packet and packet.message
-        if isinstance(order, messages.RunTasks):
-            self._tasks += order.tasks
-            self._likely_next, self._chunk_ends = order.following, order.last
-        elif isinstance(order, messages.Finish):
-            self._finish = order
-        return packet and order
-
-    def _run_next(self, session: pytest.Session) -> None:
-        task = self._tasks.popleft()
+    def _run_task(self, session: pytest.Session, task: messages.Task) -> None:
+        process, inbox = self._process, self._inbox
         item = self._comparison.item_to_run(task)
         self._current = item or self._current
-        following = self._following(session, task)
-        self._process.send(messages.Started(self._process.log_size()))
+        process.send(messages.Started(process.log_size()))
         if item:
-            finished = self._run(task, item, following)
+            finished = self._run(task, item)
+            inbox.settle_next_task()  # A plugin may have run the test without pytest's teardown.
         else:
             finished = self._comparison.without_running(task)
+            inbox.settle_next_task()
             # The previous test kept its fixtures up for this one.
-            self._tear_down(session, following)
+            if error := pytest_adapter.tear_down(session, self._next_item(session, task)):
+                process.send(messages.TornDown(error, last=False))
         finished = finished._replace(halt=str(session.shouldstop or session.shouldfail or ""))
-        self._process.send(finished)
+        process.send(finished)
         if finished.awaits_answer:
-            self._await_answer()
+            inbox.await_proceed()
+        if inbox.is_at_end_of_chunk:
+            self._end_chunk(task)
 
-    def _tear_down(self, session: pytest.Session, following: pytest.Item) -> None:
-        if error := pytest_adapter.tear_down(session, following):
-            self._process.send(messages.TornDown(error, last=False))
+    def _end_chunk(self, last: messages.Task) -> None:
+        following, leaks = self._inbox.next_task, tuple[int, ...]()
+        # While a file's fixtures are kept for more of its tests, their processes are no leaks.
+        if not following or following.file != last.file:
+            self._asked.clear()
+            leaks = self._process.leaks.find() if self._leaks is None else self._leaks
+        self._process.send(messages.ChunkDone(leaks))
 
-    def _following(self, session: pytest.Session, task: messages.Task) -> pytest.Item:
+    def _next_item(self, session: pytest.Session, task: messages.Task) -> pytest.Item | None:
         """Return the item to pass as `nextitem`, whose fixtures pytest will keep set up."""
-        after = self._tasks[0] if self._tasks else self._likely_next
-        self._kept_fixtures = after is not None
-        if after and (item := self._comparison.item_to_run(after)):
-            return item
-        same_file = after and after.file == task.file
-        parent = self._current.parent if self._current and same_file else None
+        after, item = self._inbox.next_task, self._current
+        if self._inbox.is_at_last_test:
+            # Whatever excuses this test's failure must not excuse that of a session fixture too.
+            if item and not (task.is_quarantined or item.get_closest_marker("xfail")):
+                return None
+        elif after and (next_item := self._comparison.item_to_run(after)):
+            return next_item
+        parent = item.parent if item and after and after.file == task.file else None
         return _Placeholder.from_parent(parent or session, name="no test")
 
-    def _run(
-        self, task: messages.Task, item: pytest.Item, following: pytest.Item
-    ) -> messages.Finished:
+    @contextmanager
+    def _settling_next_item(
+        self, task: messages.Task, item: pytest.Item, guess: pytest.Item | None
+    ) -> Iterator[None]:
+        """As the test's teardown begins, ask nox what follows it, and correct pytest's `nextitem`.
+
+        pytest wants that argument before the test starts. But a test may take minutes, and a worker
+        that took its next test so early would keep that from another worker that falls idle.
+        """
+
+        def before(hook: str, _: object, arguments: Any) -> None:
+            is_teardown = hook == "pytest_runtest_teardown" and arguments["item"] is item
+            if not is_teardown or arguments["nextitem"] is not guess or self._process.is_fork:
+                return
+            with self._outcomes.paused():
+                self._inbox.settle_next_task()
+            arguments["nextitem"] = self._next_item(item.session, task)
+            if arguments["nextitem"] is None:
+                pytest_adapter.before_session_teardown(item.session, self._session_ends)
+
+        undo = item.config.pluginmanager.add_hookcall_monitoring(before, lambda *_: None)
+        try:
+            yield
+        finally:
+            undo()
+
+    def _session_ends(self) -> None:
+        """Keep the teardown of the session fixtures out of the last test's time and its leaks."""
+        self._outcomes.stop_clock()
+        self._leaks = self._process.leaks.find()
+        self._process.send(messages.SessionEnds())
+
+    def _run(self, task: messages.Task, item: pytest.Item) -> messages.Finished:
         if task.reruns_left is not None and hasattr(item.config.option, "reruns"):
             mark = item.get_closest_marker("flaky")
             settings = {**(mark.kwargs if mark else {}), "reruns": task.reruns_left}
@@ -178,8 +192,11 @@ class TaskLoop:
         self._outcomes.begin()
         if self._process.usage:
             self._process.usage.expect(task.identity)
+        guess = self._next_item(item.session, task)
         try:
-            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            has_next = self._inbox.has_tasks
+            with nullcontext() if has_next else self._settling_next_item(task, item, guess):
+                item.config.hook.pytest_runtest_protocol(item=item, nextitem=guess)
         except BaseException:  # The session is ending, and xdist has more to send.
             self._reporting.release(counts=True)
             raise
@@ -204,23 +221,16 @@ class TaskLoop:
                 self._asked.pop(marked, None)
         return finished
 
-    def _await_answer(self) -> None:
-        while not self._finish and not isinstance(self._take_order(wait=True), messages.Proceed):
-            pass
-
     def _get_model(self, request: ModelRequest) -> LocalModel:
         """Ask nox for a model, and wait until it is ready."""
-        with self._asking, self._outcomes.paused():
-            self._asked[request] = None
-            if request not in self._models:
-                self._process.send(messages.ModelWanted(request))
-                while not isinstance(reply := self._take_order(wait=True), messages.ModelReply):
-                    if self._process.link.closed:
-                        raise UserError("the run has ended")
-                if reply.model is None:
-                    raise UserError(reply.problem)
-                self._models[request] = reply.model
-            return self._models[request]
+        self._asked[request] = None
+        if request not in self._models:
+            with self._outcomes.paused():
+                reply = self._inbox.ask_for_model(request)
+            if reply.model is None:
+                raise UserError(reply.problem)
+            self._models[request] = reply.model
+        return self._models[request]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_keyboard_interrupt(

@@ -287,6 +287,7 @@ class Dispatch:
             reruns_left=reruns_left,
             env=tuple(variables.of_claim(routed.claim, devices).items()) if self._one_claim else (),
             is_reported=test.id in self.scoreboard.rows,
+            is_quarantined=self.scoreboard.is_quarantined(test.id),
         )
 
     def attempt_ended(self, attempt: Attempt) -> None:

@@ -21,30 +21,32 @@ class Feed:
         self._slot = slot
         self.position = slot.chunk.start if slot.chunk else 0  # The first test that has not ended.
         self._sent = self.position  # The first test that has not been sent.
-        self._has_sent_all = False
 
     def current(self) -> RoutedTest:
         assert self._slot.chunk
         return self._slot.chunk.batch.tests[self.position]
 
     def first_unsent(self) -> RoutedTest | None:
-        assert self._slot.chunk
-        return None if self._has_sent_all else self._slot.chunk.batch.tests[self._sent]
+        chunk = self._slot.chunk
+        assert chunk
+        return None if self._sent == chunk.stop else chunk.batch.tests[self._sent]
 
     def advance(self, seconds: float, setup: float) -> None:
         """Move past the current test, which took `seconds`, plus `setup` for shared fixtures."""
         self.position += 1
         self._slot.learn_pace(self.position, seconds, setup)
 
-    def take_next_tests(self) -> Sequence[RoutedTest] | None:
-        """Return the tests to send now, and count them as sent. Return None if it has enough."""
-        if not (chunk := self._slot.chunk) or self._has_sent_all:
-            return None
+    def take_next_tests(self, *, at_least_one: bool) -> Sequence[RoutedTest]:
+        """Return the tests to send now, and count them as sent."""
+        chunk = self._slot.chunk
+        assert chunk
         until = self._send_until(chunk) if chunk.batch.cuts else chunk.stop
-        if until < chunk.stop and until - self._sent < (self._sent - self.position) / 2:
-            return None  # The worker has plenty, and fewer, larger messages are cheaper.
+        if at_least_one:
+            until = max(until, min(self._sent + 1, chunk.stop))
+        elif until < chunk.stop and until - self._sent < (self._sent - self.position) / 2:
+            return ()  # The worker has plenty, and fewer, larger messages are cheaper.
         tests = chunk.batch.tests[self._sent : until]
-        self._sent, self._has_sent_all = until, until == chunk.stop
+        self._sent = until
         self._slot.commit(until)
         return tests
 

@@ -96,6 +96,7 @@ class Task(NamedTuple):
     # claims.
     env: tuple[tuple[str, str], ...] = ()
     is_reported: bool = False  # It has passed before in this run, and plugins have been told.
+    is_quarantined: bool = False
 
 
 class Expected(NamedTuple):
@@ -136,13 +137,11 @@ class RunTasks(NamedTuple):
     """The next tests of the worker's chunk."""
 
     tasks: tuple[Task, ...]
-    # This is the test that comes after `tasks`. pytest keeps its fixtures set up, although the test
-    # may yet go to another worker. It is None if the chunk ends here.
+    # This test comes after `tasks`, so pytest keeps its fixtures set up. Unless `is_sure`, that is
+    # only a guess, and None means that there is none. A sure None means that no test will follow.
     following: Task | None
-
-    @property
-    def last(self) -> bool:
-        return self.following is None
+    is_sure: bool = False
+    ends_chunk: bool = False  # The chunk ends with `tasks`, so `following` begins the next.
 
 
 class Proceed(NamedTuple):
@@ -308,8 +307,18 @@ class Finished(NamedTuple):
         return failed or self.spoils_worker or self.is_measured or bool(self.halt)
 
 
+class WhatNext(NamedTuple):
+    """The worker must know for sure which test follows those that it has, and waits to be told."""
+
+    orders_seen: int  # It has read this many `RunTasks`. If nox has sent more, those will answer.
+
+
+class SessionEnds(NamedTuple):
+    """The worker's last test is about to tear down the session fixtures."""
+
+
 class ChunkDone(NamedTuple):
-    """The chunk's last test has ended, and its module fixtures are down."""
+    """The chunk's last test has ended, and the fixtures that the next does not need are down."""
 
     leaks: tuple[int, ...]  # These are the pids of live processes that no session fixture owns.
 

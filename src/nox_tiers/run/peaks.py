@@ -31,6 +31,10 @@ class Peaks:
     def imports_ended(self) -> None:
         self._after_imports = self._last or ()
 
+    def count_last_sample(self) -> None:
+        """Count the memory now in use for this test, which may free it before the next sample."""
+        self._most = self._most or self._last
+
     def take(self, torch: Sequence[TorchMemory]) -> list[int] | None:
         """Return the peaks of the test that has just ended, if known, and start afresh.
 

@@ -6,18 +6,19 @@ The other side, which runs in the worker's process, is plugin/worker.py.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from nox_tiers.host.processes.orders import End, Exited, describe_exit
 from nox_tiers.models.specs import ModelRequest
 from nox_tiers.plan.routing import RoutedTest
-from nox_tiers.plan.scheduling.state import Slot
+from nox_tiers.plan.scheduling.state import Chunk, Slot
 from nox_tiers.results.outcomes import FAILING, Outcome
 from nox_tiers.run import messages as m
 from nox_tiers.run.commands import Convert
 from nox_tiers.run.controller import ControllerProcess
+from nox_tiers.run.events import Gone
 from nox_tiers.run.failed_starts import FailedStart
 from nox_tiers.run.feed import Feed
 from nox_tiers.run.neighbours import SHORT_OF_MEMORY, fatal_errors
@@ -47,6 +48,10 @@ class PytestWorker(WorkerProcess):
         self.phase: Phase = "starting"
         self._feed = Feed(slot)
         self._is_retired = self._awaits_answer = False
+        self._orders_sent = 0
+        self._has_asked = False  # It waits to be told which test is next.
+        self._knows_chunk_ends = False
+        self._promised: Chunk | None = None  # It has been told that it gets this chunk next.
         self._test_start, self._file_shown = 0.0, ""
         self._test_attempts = 0  # pytest-rerunfailures may start the running test several times.
         self._last_test: RoutedTest | None = None
@@ -59,7 +64,7 @@ class PytestWorker(WorkerProcess):
 
     def take_chunk(self) -> None:
         super().take_chunk()
-        self._feed = Feed(self.slot)
+        self._feed, self._knows_chunk_ends = Feed(self.slot), False
 
     def leased(self, port: int | None) -> None:
         super().leased(port)
@@ -131,18 +136,54 @@ class PytestWorker(WorkerProcess):
         self._file_shown = file
         self._show_activity("run", file)
 
+    @property
+    def _takes_tests(self) -> bool:
+        is_in_chunk = self.phase in ("between tests", "testing") and not self._knows_chunk_ends
+        return is_in_chunk and not (self._is_retired or self.is_ending or self._awaits_answer)
+
     def _send_tests(self) -> None:
-        feed, dispatch = self._feed, self.dispatch
-        is_in_chunk = self.phase in ("between tests", "testing")
-        if not is_in_chunk or self._is_retired or self._awaits_answer:
+        if not self._takes_tests:
             return
-        if (tests := feed.take_next_tests()) is not None:
-            tasks = tuple(dispatch.task_for(routed, self._devices) for routed in tests)
-            following = feed.first_unsent()
-            self.send(m.RunTasks(tasks, following and dispatch.task_for(following, self._devices)))
+        if tests := self._feed.take_next_tests(at_least_one=self._has_asked):
+            following = self._feed.first_unsent()
+            self._send_order(tests, following, ends_chunk=not following and self._has_last_chunk)
+
+    @property
+    def _has_last_chunk(self) -> bool:
+        """Whether the worker surely gets no further chunk, whatever the policy may decide."""
+        assert self.slot.chunk
+        left_here = self.slot.chunk.stop - self._feed.position
+        return not self.slot.kind.reusable or len(self.dispatch.scoreboard.open) <= left_here
+
+    @property
+    def wants_next_chunk(self) -> bool:
+        return self._has_asked and self._takes_tests and not self._feed.first_unsent()
+
+    def promise(self, chunk: Chunk | None) -> None:
+        """Tell the worker which chunk follows its present one. None means that it will leave."""
+        self._promised = chunk
+        self._send_order((), chunk.batch.tests[chunk.start] if chunk else None, ends_chunk=True)
+
+    def take_promised(self) -> Chunk | None:
+        chunk, self._promised = self._promised, None
+        return chunk
+
+    def _give_back_promised(self) -> None:
+        if chunk := self.take_promised():
+            self.dispatch.requeue(chunk.batch.tests[chunk.start : chunk.stop])
+
+    def _send_order(
+        self, tests: Sequence[RoutedTest], following: RoutedTest | None, *, ends_chunk: bool
+    ) -> None:
+        tasks = tuple(self.dispatch.task_for(routed, self._devices) for routed in tests)
+        next_task = following and self.dispatch.task_for(following, self._devices)
+        self.send(m.RunTasks(tasks, next_task, is_sure=ends_chunk, ends_chunk=ends_chunk))
+        self._orders_sent += 1
+        self._has_asked, self._knows_chunk_ends = False, ends_chunk
 
     def retire(self) -> None:
         super().retire()
+        self._give_back_promised()
         if self._is_retired or self.exited:
             return
         self._is_retired = True
@@ -154,6 +195,10 @@ class PytestWorker(WorkerProcess):
         self.send(m.Finish(scoreboard.failures, unreported))
         if self.phase == "idle":
             self._enter("tearing down")
+
+    def gone(self, event: Gone) -> None:
+        self._give_back_promised()
+        super().gone(event)
 
     def update_estimate(self, now: float) -> None:
         if self.slot.chunk:
@@ -170,6 +215,11 @@ class PytestWorker(WorkerProcess):
             case m.StalePreload():
                 self.dispatch.collection.stop_preloading(message)
                 self.end(End("interrupt"))
+            case m.WhatNext(orders_seen):
+                self._has_asked = orders_seen == self._orders_sent
+            case m.SessionEnds():
+                self.peaks.count_last_sample()
+                self._enter(self.phase)  # The session fixtures get a time limit of their own.
             case m.ChunkDone(leaks):
                 self._chunk_done(leaks)
             case m.ModelWanted(request):
@@ -246,7 +296,8 @@ class PytestWorker(WorkerProcess):
         if not self._is_retired:
             self._enter("idle")
         # The keeper ends leaked processes once the worker has torn down its fixtures and left.
-        if leaked_pids or self._would_measure_wrongly():
+        was_last = self._knows_chunk_ends and not self._promised
+        if was_last or leaked_pids or self._would_measure_wrongly():
             self.retire()
 
     def _would_measure_wrongly(self) -> bool:

@@ -1,7 +1,7 @@
 """Carries out the scheduling policy in a live run: takes leases, and hands chunks to workers.
 
-The policy itself is in plan/scheduling/policy.py. It is asked only in answer to `HostSeen`, since
-a lease can be taken only while the host's ledger is locked.
+The policy itself is in plan/scheduling/policy.py. Workers are started only in answer to `HostSeen`,
+since a lease can be taken only while the host's ledger is locked.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from statistics import fmean
 
 from nox_tiers.host.processes.orders import End
 from nox_tiers.host.processes.resources import Resources
-from nox_tiers.plan.scheduling.policy import settle
+from nox_tiers.plan.scheduling.policy import settle, take_next_chunk
 from nox_tiers.plan.scheduling.search import widest_first
 from nox_tiers.plan.scheduling.state import (
     Assign,
@@ -58,6 +58,7 @@ class Scheduler:
         self._running: set[Slot] = set()  # These slots had a chunk when we last looked.
         self._starting: list[PytestWorker] = []  # These workers have booked a turn to import.
         self._numbers = count()
+        self._placed: set[WorkerKind] = set()  # Since the last look, these have been given a chunk.
         self._parts_collecting, self._last_collected = 0, -_BURST_SECONDS
         self._must_look = self._is_looking = False
         self._looked_at = 0.0
@@ -147,6 +148,9 @@ class Scheduler:
         for worker in [worker for worker in self._workers.values() if not worker.exited]:
             worker.advance()
         self._forget_what_has_ended()
+        for worker in self._workers.values():
+            if isinstance(worker, PytestWorker):
+                self._keep_busy(worker)
         if state.queues and any(worker.phase != "starting" for worker in self._starting):
             self._must_look = True  # A turn to import has become free for another worker.
         # Several parts may finish collecting at almost the same time. Wait briefly for the others,
@@ -163,6 +167,32 @@ class Scheduler:
             self._must_look, self._is_looking, self._looked_at = False, True, state.now
             self._look_is_stale = False
             self._out.put(LookAtHost(self._shared.processes.count("controller")))
+
+    def _keep_busy(self, worker: PytestWorker) -> None:
+        """Choose a worker's next chunk as its last test is torn down, and hand that over after it.
+
+        The worker must know by then whether it goes on, since pytest tears down the session
+        fixtures as part of the last test. That needs no lease, and so no look at the host.
+        """
+        if worker.wants_next_chunk and not self._awaits_order:
+            self._update_estimates()
+            worker.promise(take_next_chunk(self._state, worker.slot))
+        if not worker.slot.chunk and (chunk := worker.take_promised()):
+            self._state.begin_chunk(worker.slot, chunk)
+            self._chunk_given(worker)
+            worker.advance()
+
+    def _chunk_given(self, worker: WorkerProcess) -> None:
+        worker.take_chunk()
+        self._gaps.join(worker)
+        self._placed.add(worker.slot.kind)
+        self._running.add(worker.slot)
+
+    def _update_estimates(self) -> None:
+        for worker in self._in_slot.values():
+            worker.update_estimate(self._out.now)
+        self._estimate_resources()
+        self._book_turns()
 
     @property
     def _awaits_order(self) -> bool:
@@ -198,10 +228,7 @@ class Scheduler:
             )
         self._state.set_time(self._out.now)
         self._state.set_rivals(host.others, more_coming=self._parts_collecting > 0)
-        for worker in self._in_slot.values():
-            worker.update_estimate(self._out.now)
-        self._estimate_resources()
-        self._book_turns()
+        self._update_estimates()
         self._gaps.book()
         if self._awaits_order or self._look_is_stale:
             self._must_look = True
@@ -209,7 +236,7 @@ class Scheduler:
             self._follow_policy(host)
 
     def _follow_policy(self, host: HostSeen) -> None:
-        wait, placed = None, set()
+        wait = None
         for action in settle(self._state):
             if isinstance(action, Wait):
                 wait = None if _is_guessed(action.kind) else action
@@ -218,17 +245,14 @@ class Scheduler:
             if isinstance(action, Start):
                 self._in_slot[slot] = self._new_worker(slot)
             if isinstance(action, Start | Assign):
-                self._in_slot[slot].take_chunk()
-                self._gaps.join(self._in_slot[slot])
-                placed.add(slot.kind)
-            if isinstance(action, Retire):
+                self._chunk_given(self._in_slot[slot])
+            elif isinstance(action, Retire):
                 self._in_slot[slot].retire()
-            elif slot.chunk:
-                self._running.add(slot)
         self._drop_placeholders()
         self._book_turns()
         self.lacks_ram = self._state.lacks_ram()
-        problem = self._wait.follow(wait, host, placed)
+        problem = self._wait.follow(wait, host, self._placed)
+        self._placed = set()
         if wait and problem:
             self._give_up(wait.kind, problem)
 

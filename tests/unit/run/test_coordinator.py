@@ -47,7 +47,7 @@ def test_one_test_from_collection_to_its_row():
     [launch] = only(c.Launch, commands)
     assert (launch.controller, launch.spawn.env["CUDA_VISIBLE_DEVICES"]) == ("p1", "0")
     [send] = only(c.Send, run.says("gw0", m.Ready()))
-    assert send.message == m.RunTasks((m.Task(A, "tests/test_a.py"),), following=None)
+    assert send.message == m.RunTasks((m.Task(A, "tests/test_a.py"),), None, True, True)
     assert only(c.Send, run.says("gw0", *PASSED, m.ChunkDone(()))) == [c.Send("gw0", m.Finish(0))]
     assert only(c.Release, run.says("gw0", *LEAVES)) == [c.Release("gw0", vacant=True)]
     assert run.outcomes() == [("passed", 1)]

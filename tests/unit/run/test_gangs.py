@@ -50,8 +50,8 @@ def wait(gang, seconds):
 def gang():
     """Two ranks that are in the first of two tests."""
     ranks = Ranks("gw0", members())
-    ranks.send(m.RunTasks((A, B), None))
-    assert [order.message for order in take(ranks, Send)] == [m.RunTasks((A,), B)] * 2
+    ranks.send(m.RunTasks((A, B), None, is_sure=True, ends_chunk=True))
+    assert [order.message for order in take(ranks, Send)] == [m.RunTasks((A,), B, True)] * 2
     for rank in (0, 1):
         ranks.hear(rank, m.Started(0))
     assert said(ranks) == [m.Started(0)]
@@ -68,7 +68,18 @@ def test_no_rank_gets_the_next_test_before_all_have_ended_this_one(gang):
     wait(gang, 100)
     assert not gang.outbox
     gang.hear(1, PASSED)
-    assert [order.message for order in take(gang, Send)] == [m.RunTasks((B,), None)] * 2
+    assert [order.message for order in take(gang, Send)] == [m.RunTasks((B,), None, True, True)] * 2
+
+
+def test_ranks_get_a_test_only_once_it_is_sure_what_follows_it():
+    ranks = Ranks("gw0", members())
+    ranks.send(m.RunTasks((A,), B))
+    assert [answer.message for answer in ranks.outbox] == [m.WhatNext(1)]
+    ranks.outbox.clear()
+    ranks.send(m.RunTasks((), None, is_sure=True, ends_chunk=True))
+    assert [order.message for order in take(ranks, Send)] == [
+        m.RunTasks((A,), None, True, True)
+    ] * 2
 
 
 def test_finish_waits_for_the_running_test_and_drops_the_next(gang):

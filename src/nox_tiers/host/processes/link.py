@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path, PosixPath
 from pickle import Pickler, loads  # imported by name, so that a test's mocks cannot reach them
-from socket import recv_fds, send_fds
+from socket import SocketType, recv_fds, send_fds
 from typing import NamedTuple
 
 # Waking up for each message of a very short test costs as much as the test. So when messages come
@@ -60,7 +60,7 @@ class Link:
         data = encode(message, files)
         sent = send_fds(self.socket, [data], files) if files else 0
         if sent < len(data):
-            self.socket.sendall(data[sent:])
+            SocketType.sendall(self.socket, data[sent:])  # a test may have mocked the subclass
 
     def receive(self, *, wait: bool = True) -> Packet | None:
         """Return the next packet, or None if the other end has closed.
@@ -70,7 +70,7 @@ class Link:
         while not self._packets and not self.closed:
             try:
                 if not wait:  # peek first, because recv_fds ignores MSG_DONTWAIT
-                    self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+                    SocketType.recv(self.socket, 1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
                 data, files, _, _ = recv_fds(self.socket, 1 << 16, _MOST_FILES)
             except BlockingIOError:
                 return None

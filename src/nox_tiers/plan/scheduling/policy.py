@@ -83,6 +83,22 @@ def settle(state: State) -> Iterator[Action]:
         again = split or (placed and not state.queues)
 
 
+def take_next_chunk(state: State, slot: Slot) -> Chunk | None:
+    """Take from the queue the chunk that this worker would get if its own had already ended.
+
+    Return None if it would be retired instead.
+    """
+    with slot.as_if_idle():
+        actions = decide(state)
+        if actions and isinstance(split := actions[0], Split):
+            state.apply(split)
+            actions = decide(state)
+    for action in actions:
+        if isinstance(action, Assign) and action.slot is slot:
+            return state.dequeue(action.waiting)
+    return None
+
+
 class _Room:
     """Tracks the room on the host during one call of `decide`, as its actions fill it."""
 

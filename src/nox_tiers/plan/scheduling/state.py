@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import heapq
 from bisect import insort
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from math import inf
@@ -153,6 +154,14 @@ class Slot:
 
     def end_chunk(self) -> None:
         self.chunk = None
+
+    @contextmanager
+    def as_if_idle(self) -> Iterator[None]:
+        chunk, self.chunk = self.chunk, None
+        try:
+            yield
+        finally:
+            self.chunk = chunk
 
     def leave(self) -> None:
         self.leaving = True
@@ -430,22 +439,31 @@ class State:
         if isinstance(action, Split):
             self.add([action.slot.give_up_tail(action.at)], first=True)
             return action.slot
-        chunk = action.waiting.chunk
-        kind = chunk.batch.kind
-        self.queues[kind].remove(action.waiting)
+        chunk = self.dequeue(action.waiting)
+        if isinstance(action, Assign):
+            self.begin_chunk(action.slot, chunk)
+            return action.slot
+        slot = Slot(self.slots_made, chunk.batch.kind, action.devices, action.mask)
+        self.slots[slot.id] = slot
+        self.slots_made += 1
+        self.begin_chunk(slot, chunk, new_worker=True)
+        return slot
+
+    def dequeue(self, waiting: Waiting) -> Chunk:
+        kind = waiting.chunk.batch.kind
+        self.queues[kind].remove(waiting)
         if not self.queues[kind]:
             del self.queues[kind]
-        if isinstance(action, Start):
-            slot = Slot(self.slots_made, kind, action.devices, action.mask)
-            self.slots[slot.id] = slot
-            self.slots_made += 1
+        return waiting.chunk
+
+    def begin_chunk(self, slot: Slot, chunk: Chunk, *, new_worker: bool = False) -> None:
+        """Give the chunk to a worker, which may first have to start, or to await a start_gap."""
+        kind, begins = slot.kind, self.now
+        if new_worker:
             begins = take_turn(self.turns, kind, self.now) + kind.start_seconds
-        else:
-            slot, begins = action.slot, self.now
         if kind.start_gap:
             begins = max([begins, *(self.next_start.get(device, 0.0) for device in slot.devices)])
             self.next_start |= dict.fromkeys(slot.devices, begins + kind.start_gap)
         slot.take(chunk, begins)
-        cores = self.cores_for(chunk.batch, new_worker=isinstance(action, Start))
+        cores = self.cores_for(chunk.batch, new_worker=new_worker)
         slot.expect_use(cores, self.ram_for(chunk.batch))
-        return slot

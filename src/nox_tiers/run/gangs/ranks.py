@@ -37,7 +37,8 @@ class Ranks(Gang):
         self._done: dict[int, m.Done] = {}
         self._may_leave: set[int] = set()
         self._tasks: deque[m.Task] = deque()
-        self._likely_next: m.Task | None = None
+        self._after_chunk: m.Task | None = None
+        self._orders_seen = 0
         self._chunk_ends = self._has_task = self._is_paused = False
         self._test_start: float | None = None
         self._awaiting_answer: list[int] = []
@@ -49,9 +50,10 @@ class Ranks(Gang):
             case m.Collect() | m.Work():
                 for rank in self._working:
                     self._tell([rank], _for_rank(message, rank))
-            case m.RunTasks(tasks, following):
+            case m.RunTasks(tasks, following, ends_chunk=ends_chunk):
                 self._tasks += tasks
-                self._likely_next, self._chunk_ends = following, message.last
+                self._after_chunk, self._chunk_ends = following, ends_chunk
+                self._orders_seen += 1
             case m.Proceed():
                 self._tell(self._awaiting_answer, message)
                 self._awaiting_answer, self._is_paused = [], False
@@ -70,13 +72,18 @@ class Ranks(Gang):
         if self._finish:
             self._may_leave.update(self._working)
             self._tell(self._working, self._finish)
-        elif not self._is_paused and (self._tasks or self._chunk_ends):
-            tasks = (self._tasks.popleft(),) if self._tasks else ()
-            following = self._tasks[0] if self._tasks else self._likely_next
-            self._has_task = bool(tasks)
-            if following is None:  # This order tells the ranks that the chunk ends.
-                self._chunk_ends = False
-            self._tell(self._working, m.RunTasks(tasks, following))
+        elif self._tasks and not self._is_paused:
+            self._give_next_task()
+
+    def _give_next_task(self) -> None:
+        """Give the ranks a test, once it is sure what follows it. They then need not ask singly."""
+        if len(self._tasks) == 1 and not self._chunk_ends:
+            self._say(m.WhatNext(self._orders_seen))
+            return
+        task, self._has_task = self._tasks.popleft(), True
+        following = self._tasks[0] if self._tasks else self._after_chunk
+        order = m.RunTasks((task,), following, is_sure=True, ends_chunk=not self._tasks)
+        self._tell(self._working, order)
 
     def hear(self, member: int, message: object) -> None:
         if self._is_ending:  # Our own signal may be the cause of whatever a rank says now.
@@ -99,7 +106,7 @@ class Ranks(Gang):
                     self._say(message)
             case m.TornDown(error, last=False):
                 self._say(m.TornDown(f"On {self._members[member].label}:\n{error}", last=False))
-            case m.PluginSummary() if member == 0:
+            case m.PluginSummary() | m.SessionEnds() if member == 0:
                 self._say(message)
             case m.StalePreload():
                 self._say(message)
