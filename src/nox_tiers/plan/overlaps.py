@@ -59,13 +59,16 @@ def included_parts(
 ) -> Iterator[OtherPart]:
     """Yield the parts of included suites whose paths may overlap this part's.
 
-    Only jobs on the same hardware group count. A job on another group may collect other tests, and
-    has a step of its own, which may not run.
+    Only an included suite's jobs on this job's kind of accelerator are looked at. If it has none,
+    its jobs on the first kind that it declares are looked at instead.
     """
     if part.command:
         return
     for name in with_included(job.suite.name, suites_of(project))[1:]:
-        for other in by_suite.get(name, ()):
+        jobs = by_suite.get(name, ())
+        family = [other for other in jobs if kind_of(other) == kind_of(job)]
+        family = family or [other for other in jobs if kind_of(other) == kind_of(jobs[0])]
+        for other in family:
             if not _may_stand_in(other, job):
                 continue
             for other_part in other.parts:
@@ -78,11 +81,9 @@ def included_parts(
 def _may_stand_in(included: Job, job: Job) -> bool:
     """Return whether an included job may run a test in place of `job`.
 
-    Both must have the same hardware group and Python. If `job` is a cell of a matrix, they must
-    have the same environment. Their variables and arguments are not compared.
+    Both must have the same Python. If `job` is a cell of a matrix, they must have the same
+    environment. Their variables and arguments are not compared.
     """
-    if included.hardware.name != job.hardware.name:
-        return False
     if job.suite.cell_of:
         return included.environment == job.environment
     return included.environment.python == job.environment.python

@@ -21,7 +21,7 @@ from nox_tiers.models.specs import ModelRequest, ModelSpec
 from nox_tiers.plan import fit
 from nox_tiers.plan.job import Job, Placement
 from nox_tiers.plan.manifest import Auto, Demand, KnownOutcome, Manifest, Test
-from nox_tiers.plan.placing import size_of
+from nox_tiers.plan.placing import kind_of, size_of
 from nox_tiers.plan.timings.format import DeviceUse
 from nox_tiers.results.outcomes import FAILING
 
@@ -84,10 +84,12 @@ def route(
     *,
     sizes: Sequence[tuple[Job, Manifest]] = (),
     included: Sequence[tuple[Job, Routing]] = (),
+    included_elsewhere: Sequence[tuple[Job, Manifest]] = (),
 ) -> Routing:
     """Sort a part's tests into those that run here, those that cannot, and those of other jobs.
 
-    `sizes` has what the suite's other sizes collected, and `included` what its included suites run.
+    `sizes` has what the suite's other sizes collected. `included` has what its included suites run
+    on the same hardware group, and `included_elsewhere` what they collected for other groups.
     """
     job = placement.job
     this_size = _Size(job, manifest.tests, models)
@@ -97,6 +99,10 @@ def route(
         for routed in other.runnable
         if (test := this_size.tests.get(routed.test.identity)) and _stands_in(routed.test, test)
     }
+    of_included: dict[str, list[tuple[Job, Test]]] = {}
+    for owner, collected in included_elsewhere:
+        for theirs in collected.tests:
+            of_included.setdefault(theirs.identity, []).append((owner, theirs))
     tests_by_job: dict[Job, list[Test]] = {}
     for sibling, collected in sizes:
         tests_by_job.setdefault(sibling, []).extend(collected.tests)
@@ -118,6 +124,9 @@ def route(
         size, fitted = _choose_size(test.identity, alike, devices_here)
         if fitted.problem:  # None of those can run it, so any size that can will have to do.
             size, fitted = _choose_size(test.identity, selecting, devices_here)
+        for owner, theirs in of_included.get(test.identity, ()):
+            if fitted.problem or (_stands_in(theirs, test) and _may_rely_on(owner, job)):
+                taken.setdefault(test.identity, owner)
         # Groups of the same size are mirrors, and each of them runs the test.
         if size_of(size.job) != size_of(job) or test.identity in taken:
             groups_elsewhere.add(test.test_group)
@@ -144,13 +153,10 @@ def route(
             "hardware group or to an included suite, so they run in separate jobs"
         )
     # What neither this job nor an included one can run gets one row, unless that row is a failure.
-    reported = {
-        (known.id, known.outcome) for _, other in included for known in other.known_outcomes
-    }
+    reported = {known[:2] for _, other in included for known in other.known_outcomes}
+    reported |= {known[:2] for _, other in included_elsewhere for known in other.known_outcomes}
     routing.known_outcomes = [
-        known
-        for known in known_outcomes
-        if known.outcome in FAILING or (known.id, known.outcome) not in reported
+        known for known in known_outcomes if known.outcome in FAILING or known[:2] not in reported
     ]
     return routing
 
@@ -168,18 +174,26 @@ def _stands_in(theirs: Test, ours: Test) -> bool:
     return theirs.traits.xfail == ours.traits.xfail
 
 
+def _may_rely_on(included: Job, job: Job) -> bool:
+    """Return whether `job` may leave a test to an included suite on another hardware group.
+
+    `job` may have collected for that suite, without its setup and its packages, and so cannot be
+    sure that it has the test. But a test that is declared for another accelerator never runs here.
+    """
+    collects_alike = not included.suite.setup and included.environment == job.environment
+    return collects_alike or kind_of(included) != kind_of(job)
+
+
 def _setting_of(job: Job) -> object:
     """Return what two sizes must have in common for one to rely on the other.
 
     A size that runs alone collects for the others, but with its own packages, and after its own
-    setup. A setup may do something else where it gets other variables. And in CI, a size runs only
-    on the services where it has machines.
+    setup. A setup may do something else where it gets other variables.
     """
     group, script = job.hardware, "\n".join(job.suite.setup)
     packages = job.environment, group.image, group.nox
     inputs_of_setup = script and (job.env, "NOX_TIERS_HARDWARE" in script and group.name)
-    services = bool(group.queue), group.has_runners
-    return packages, inputs_of_setup, services
+    return packages, inputs_of_setup
 
 
 class _Size:

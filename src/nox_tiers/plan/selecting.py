@@ -51,8 +51,8 @@ class Share:
 class Router:
     """Routes a part's tests, taking into account the other jobs of its tier that select them too.
 
-    The suite's other sizes count even if they are not in this run. An included suite counts only
-    if it is.
+    A job on another hardware group counts even if it is not in this run, since it may have a step
+    of its own. An included suite on the same group counts only if it is in this run.
     """
 
     def __init__(self, project: Project, pytest_args: Sequence[str]) -> None:
@@ -66,17 +66,20 @@ class Router:
                 by_suite.setdefault(job.suite.name, []).append(job)
         return self._jobs[tier]
 
-    def sizes(self, job: Job, part: Part) -> list[OtherPart]:
-        """Return the parts of the suite's other sizes, whose manifests `route` will ask for."""
-        return list(other_sizes(job, part, self.jobs_by_suite(job.tier.name)))
-
-    def included(self, job: Job, part: Part) -> list[OtherPart]:
-        """Return the parts of included suites that must be routed before this one."""
-        return list(included_parts(self._project, job, part, self.jobs_by_suite(job.tier.name)))
-
     def overlapping(self, job: Job, part: Part) -> list[OtherPart]:
         """Return all the parts of other jobs that may take tests from this one."""
-        return [*self.sizes(job, part), *self.included(job, part)]
+        jobs = self.jobs_by_suite(job.tier.name)
+        return [*other_sizes(job, part, jobs), *included_parts(self._project, job, part, jobs)]
+
+    def on_other_groups(self, job: Job, part: Part) -> list[OtherPart]:
+        """Return the overlapping parts whose manifests `route` will ask for."""
+        others = self.overlapping(job, part)
+        return [other for other in others if other.job.hardware.name != job.hardware.name]
+
+    def included(self, job: Job, part: Part) -> list[OtherPart]:
+        """Return the overlapping parts on the same group, which must be routed before this one."""
+        others = self.overlapping(job, part)
+        return [other for other in others if other.job.hardware.name == job.hardware.name]
 
     def route(
         self,
@@ -87,12 +90,20 @@ class Router:
         included: Sequence[tuple[Job, Routing]] = (),
     ) -> Routing:
         """Route a part's tests. `included` has the routings of its included parts in this run."""
-        sizes = [
-            (other.job, with_distributed_demands(*other, manifest_of(other)))
-            for other in self.sizes(placement.job, part)
-        ]
-        manifest = with_distributed_demands(placement.job, part, manifest)
-        return route(placement, manifest, self._project.models, sizes=sizes, included=included)
+        sizes, included_elsewhere = [], []
+        for other in self.on_other_groups(placement.job, part):
+            if other.job.suite.name == placement.job.suite.name:
+                sizes.append((other.job, with_distributed_demands(*other, manifest_of(other))))
+            else:
+                included_elsewhere.append((other.job, manifest_of(other)))
+        return route(
+            placement,
+            with_distributed_demands(placement.job, part, manifest),
+            self._project.models,
+            sizes=sizes,
+            included=included,
+            included_elsewhere=included_elsewhere,
+        )
 
 
 def share_of(

@@ -81,15 +81,15 @@ class JobRun:
         self._of_others: dict[OtherPart, PartCollection] = {}
 
     def find_overlaps(self, router: Router, collecting: Mapping[PartKey, PartCollection]) -> None:
-        """Give each part the collections of the suite's other sizes, as it needs their manifests.
+        """Give each part the collections of the parts on other groups that may take its tests.
 
         `collecting` has this run's collections that wait for nothing, and these are shared. If the
         other part is not among them, this job collects that part itself, in its own environment
         and after its own setup. plan/routing.py knows how far such a manifest can be relied on.
         """
         for part in self.parts:
-            for other in router.sizes(self.job, part.part):
-                part.sizes[other] = collecting.get(other.key) or self._collection_of(other)
+            for other in router.on_other_groups(self.job, part.part):
+                part.add_overlap(other, collecting.get(other.key) or self._collection_of(other))
 
     def _collection_of(self, other: OtherPart) -> PartCollection:
         if other not in self._of_others:
@@ -155,7 +155,7 @@ class JobRun:
         for part in self.parts:
             for other in router.included(self.job, part.part):
                 if other.key in in_run:
-                    part.included.append((yield from turns.once_begun(other.key)))
+                    part.add_included((yield from turns.once_begun(other.key)))
 
     def _set_up(self) -> Steps[None]:
         shared, job = self._shared, self.job

@@ -47,14 +47,21 @@ class PartRun:
         models = PartModels(shared, supplies, self.job, part, self.collection.env.values)
         self.dispatch = Dispatch(shared, self.collection, models, scheduler.queue)
         self.scoreboard = self.dispatch.scoreboard
-        self.sizes: dict[OtherPart, PartCollection] = {}  # These may take some of its tests.
-        self.included: list[PartRun] = []  # So may these parts of included suites.
+        # These parts may take some of its tests: those on other groups, and included ones on this.
+        self._on_other_groups: dict[OtherPart, PartCollection] = {}
+        self._included: list[PartRun] = []
         self.has_share = False  # `share` is final. It stays empty if the part was not collected.
         self.share = Share()
         self.has_other_conditions = False  # Its packages are not those of the run that is resumed.
         self._deselected: list[Test] = []  # These were collected, but do not run here.
         self._has_tests = self._told_finish = False
         self._timed_out: str | None = None
+
+    def add_overlap(self, other: OtherPart, collection: PartCollection) -> None:
+        self._on_other_groups[other] = collection
+
+    def add_included(self, part: PartRun) -> None:
+        self._included.append(part)
 
     def stop(self, reason: str, order: End | None = None, timed_out: str | None = None) -> None:
         """Start nothing more of this part. With an `order`, end its running tests too."""
@@ -83,8 +90,8 @@ class PartRun:
         yield from self._close()
 
     def _collect(self, router: Router) -> Steps[None]:
-        """Wait for the manifests of all the part's sizes, and for the included parts' shares."""
-        dispatch, others = self.dispatch, self.sizes.values()
+        """Wait for the manifests of this and the overlapping parts, and for included shares."""
+        dispatch, others = self.dispatch, self._on_other_groups.values()
         self._scheduler.collection_began()
         self.collection.start()
         if not dispatch.stopped:
@@ -92,7 +99,7 @@ class PartRun:
                 other.start()
         yield from collect_beside_workers(self._shared, self._scheduler, dispatch, router)
         yield lambda: dispatch.stopped or all(other.is_done for other in others)
-        yield lambda: dispatch.stopped or all(part.has_share for part in self.included)
+        yield lambda: dispatch.stopped or all(part.has_share for part in self._included)
         self._scheduler.collection_ended()
 
     def _could_not_collect(self, error: Exception) -> None:
@@ -109,8 +116,11 @@ class PartRun:
         """Work out which tests of the manifest belong to this part and shard, and expect them."""
         plan, scoreboard = self._shared.plan, self.scoreboard
         # A part that could not be collected takes no test from anyone.
-        manifests = {other: size.manifest or Manifest() for other, size in self.sizes.items()}
-        included = [(part.job, part.share.routing) for part in self.included]
+        manifests = {
+            other: collection.manifest or Manifest()
+            for other, collection in self._on_other_groups.items()
+        }
+        included = [(part.job, part.share.routing) for part in self._included]
         routing = router.route(self.placement, self.part, manifest, manifests.__getitem__, included)
         share = self.share = share_of(plan, self.placement, self.part, manifest, routing)
         selected = Selected(
@@ -141,7 +151,8 @@ class PartRun:
                 "again. If several processes cannot import it at once, use --serial.\n"
                 f"{failure.message}"
             )
-        empty = why_empty(self.job, self.part, plan.request, manifest, manifests.values())
+        sizes = (manifests[other] for other in manifests if other.job.suite is self.job.suite)
+        empty = why_empty(self.job, self.part, plan.request, manifest, sizes)
         if empty and not self.placement.unavailable and not plan.replay:
             scoreboard.fault(empty)
         if plan.final_failures:

@@ -232,13 +232,15 @@ def test_an_included_suite_may_be_stricter_than_its_includer(project, ours, is_t
     ("of_smoke", "expected"),
     [
         ('hardware=["x2"]', ["smoke x2"]),
-        ('hardware=["amd"]', ["full x2"]),
-        ('hardware=["twin"]', ["full x2"]),
-        ('hardware=["x1"]', ["full x2"]),
-        ('hardware=["x1", "x2"]', ["full x2"]),  # Here smoke leaves the test to another step.
+        ('hardware=["x1"]', []),
+        ('hardware=["x1", "x2"]', []),
+        ('hardware=["amd"]', []),
+        ('hardware=["amd"], setup="./prepare"', []),
+        ('hardware=["twin"], setup="./prepare"', ["full x2"]),
+        ('hardware=["twin"], env={"QUICK": "1"}', ["full x2"]),
     ],
 )
-def test_an_included_suite_takes_only_what_it_runs_on_the_same_group(project, of_smoke, expected):
+def test_an_included_suite_keeps_what_it_surely_runs_elsewhere(project, of_smoke, expected):
     project.declare(f"""
         l2 = Tier("l2")
         groups = [Hardware(name, accelerator="H100", devices=count)
@@ -248,7 +250,18 @@ def test_an_included_suite_takes_only_what_it_runs_on_the_same_group(project, of
         full = Suite("full", paths=["tests"], hardware=["x2"], includes=["smoke"])
     """)
     tests = [collected("a", Demand(1))]
-    assert jobs_that_run(project, tests, "2xH100:80GiB", hardware="x2") == expected
+    skips = Traits(skip="quick")
+    assert jobs_that_run(project, tests, "2xH100:80GiB", skips, hardware="x2") == expected
+
+
+def test_an_included_suite_on_a_larger_group_keeps_the_tests_that_fit_only_there(project):
+    project.declare("""
+        l2 = Tier("l2")
+        groups = [Hardware(f"x{count}", accelerator="H100", devices=count) for count in (1, 4)]
+        wide = Suite("wide", paths=["tests"], hardware=["x4"], setup="./prepare")
+        full = Suite("full", paths=["tests"], hardware=["x1"], includes=["wide"])
+    """)
+    assert not outcomes(project, [collected("a", Demand(4))], "1xH100:80GiB", hardware="x1")
 
 
 def test_an_included_suite_takes_no_test_that_it_cannot_run_here(project):
@@ -294,7 +307,7 @@ def test_a_size_takes_no_test_that_it_excuses_or_changes(project, quick):
         ("", 'setup="./prepare $NOX_TIERS_HARDWARE"', False),
         ('image="other"', "", False),
         ('environment="other"', "", False),
-        ('queue="small"', "", False),
+        ('queue="small"', "", True),
     ],
 )
 def test_sizes_that_cannot_rely_on_each_other_run_all_that_fits(project, one, suite, is_shared_out):
