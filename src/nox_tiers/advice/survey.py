@@ -233,8 +233,12 @@ class _Filters:
         )
 
     def expressions(self, part: Part) -> Iterator[Filter]:
-        yield from (Filter("-m", expression) for expression in part.marks or self._marks)
-        yield from (Filter("-k", expression) for expression in part.keywords or self._keywords)
+        for option, own, of_addopts in (
+            ("-m", part.marks, self._marks),
+            ("-k", part.keywords, self._keywords),
+        ):
+            replaces_addopts = own or f"{option}=" in part.args  # See `split_filters`.
+            yield from (Filter(option, text) for text in (own if replaces_addopts else of_addopts))
 
     def removed(self, job: Job, part: Part, manifest: Manifest, request: Request) -> dict[str, str]:
         """Return, for each test that the part does not select, the first filter that removes it."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 import pytest
 
 from nox_tiers.plugin.ids import Ids
-from nox_tiers.plugin.report_text import output_of, text_of
+from nox_tiers.plugin.report_text import errors_of, output_of, text_of
 from nox_tiers.results.outcomes import Outcome
 from nox_tiers.run.messages import MOST_TEXT, EarlyOutcome
 from nox_tiers.wording import shorten
@@ -21,8 +21,10 @@ class EarlyOutcomes:
     def __init__(self, send: Callable[[object], None], ids: Ids) -> None:
         self._send, self._ids = send, ids
 
-    def _tell(self, outcome: Outcome, message: str = "", file: str = "") -> None:
-        self._send(EarlyOutcome(outcome, shorten(message, MOST_TEXT), file))
+    def _tell(self, outcome: Outcome, message: str = "", file: str = "", error: str = "") -> None:
+        self._send(
+            EarlyOutcome(outcome, shorten(message, MOST_TEXT), file, shorten(error, MOST_TEXT))
+        )
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(
@@ -35,11 +37,13 @@ class EarlyOutcomes:
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.failed:
             outcome: Outcome = "failed" if report.when == "call" else "error"
-            self._tell(outcome, text_of(report) + output_of(report))
+            self._tell(outcome, text_of(report) + output_of(report), error="".join(errors_of(call)))
         elif report.skipped:
             self._tell("xfailed" if hasattr(report, "wasxfail") else "skipped", text_of(report))
         elif report.when == "call":

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 import time
-import traceback
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ import psutil
 import pytest
 
 from nox_tiers.host.processes import family
-from nox_tiers.plugin.report_text import output_of, text_of
+from nox_tiers.plugin.report_text import errors_of, output_of, text_of
 from nox_tiers.plugin.torch_state import cuda_is_broken
 from nox_tiers.results.outcomes import Outcome
 from nox_tiers.run.messages import MOST_TEXT, Finished, Trouble
@@ -64,6 +63,7 @@ class Outcomes:
         # These are the exceptions that the attempt raised, and those that led to them.
         self._errors: list[str] = []
         # This pairs each report that had an exception with the text that `own_words` found in it.
+        self._failed_with: list[str] = []  # These are the ones that failed it.
         self._causes: list[tuple[pytest.TestReport, str]] = []
 
     def stop_clock(self) -> None:
@@ -75,7 +75,7 @@ class Outcomes:
         self._earlier += [
             text_of(report) for report in self._reports if report.longrepr and not report.skipped
         ]
-        self._reports, self._errors, self._causes = [], [], []
+        self._reports, self._errors, self._failed_with, self._causes = [], [], [], []
         if self._attempts > 1:
             self._on_rerun()
 
@@ -87,10 +87,7 @@ class Outcomes:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        error = call.excinfo and call.excinfo.value
-        while error and len(self._errors) < 20:
-            self._errors += traceback.format_exception_only(error)[-1:]
-            error = error.__cause__ or error.__context__
+        self._errors += errors_of(call)
         if call.excinfo and hasattr(item, "execution_count") and self._is_poisoned():
             # Make pytest-rerunfailures believe that no rerun is left, since any further attempt
             # needs a new process.
@@ -98,6 +95,8 @@ class Outcomes:
         report = yield
         if call.excinfo:  # For a unittest.TestCase, this has only just been set.
             self._causes.append((report, own_words(call.excinfo.value)))
+        if report.failed:
+            self._failed_with += errors_of(call)
         return report
 
     @pytest.hookimpl(wrapper=True)
@@ -130,6 +129,7 @@ class Outcomes:
             seconds,
             fixture_seconds=self._fixture_seconds,
             session_seconds=self._session_seconds,
+            error=shorten("".join(self._failed_with), MOST_TEXT),
             trouble=trouble,
             spoils_worker=trouble in ("out_of_memory", "needs_new_process"),
             properties=tuple((str(name), str(value)) for name, value in properties),

@@ -294,7 +294,7 @@ class Ended:
 class Covered:
     """The coverage that one run measured, for judging one --cov-fail-under."""
 
-    scope: str  # The part whose own arguments set the floor, or "" for all jobs together.
+    scope: str  # Data with the same scope is judged together. See `coverage_floors.scope_of`.
     parts: tuple[PartKey, ...]
     floor: float
     precision: int

@@ -287,6 +287,7 @@ class Finished(NamedTuple):
     seconds: float = 0.0
     fixture_seconds: float = 0.0
     session_seconds: float = 0.0
+    error: str = ""  # These exceptions failed it. `only_rerun` is matched against this text.
     trouble: Trouble | None = None
     spoils_worker: bool = False  # No further test should run in this process.
     asked_for: tuple[ModelRequest, ...] = ()  # Its file has asked for these models so far.
@@ -351,6 +352,7 @@ class EarlyOutcome(NamedTuple):
     outcome: Outcome
     message: str = ""
     file: str = ""  # For an import, this is its file or folder.
+    error: str = ""  # This is as in `Finished`.
 
 
 class SlowTeardown(NamedTuple):

@@ -5,7 +5,6 @@ The other side, which runs in the worker's process, is plugin/worker.py.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -275,9 +274,9 @@ class PytestWorker(WorkerProcess):
             return  # Our own signal may be the cause. The test stays open, and will be not_run.
         row = self._row(routed, self._test_start, finished)
         if finished.ran or finished.trouble:
-            errors, is_plain = _errors_in(row.message), not dispatch.part.is_distributed
+            is_plain = not dispatch.part.is_distributed
             dispatch.attempt_ended(
-                Attempt(routed, row, finished.trouble, errors, reported=is_plain)
+                Attempt(routed, row, finished.trouble, finished.error, reported=is_plain)
             )
         else:
             row = dispatch.failed_starts.explain(routed, row, self.slot.kind.width)
@@ -396,10 +395,3 @@ class PytestWorker(WorkerProcess):
             had_neighbours=self._shared.processes.had_company(self),
         )
         self.dispatch.start_failed(death)
-
-
-def _errors_in(message: str) -> str:
-    """Return the lines of a pytest traceback that state the errors, or else the whole message."""
-    if not message:
-        return ""
-    return "\n".join(re.findall(r"^E +(.*)", message, re.MULTILINE)) or message

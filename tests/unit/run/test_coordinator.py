@@ -71,6 +71,17 @@ def test_a_crash_costs_one_attempt_and_a_new_worker_runs_the_rest(reruns, again,
     assert run.outcomes() == [first, ("passed", 1)]
 
 
+@pytest.mark.parametrize(("error", "is_rerun"), [("ConnectionError: gone", True), ("Other", False)])
+def test_only_rerun_is_matched_against_the_exception_and_not_the_traceback(error, is_rerun):
+    run = Run(plan_of())
+    run.collects(A, reruns=Reruns(1, only=("ConnectionError",)))
+    failure = m.Finished(
+        "failed", "except ConnectionError:", error=error, trouble="needs_new_process"
+    )
+    commands = run.says("gw0", m.Ready(), m.Started(0), failure, *LEAVES)
+    assert bool(only(c.Launch, commands)) == is_rerun
+
+
 def test_a_test_that_runs_out_of_shared_memory_is_tried_alone():
     run = Run(plan_of())
     run.collects(A, demand=Demand(1, DEVICE // 4))

@@ -209,7 +209,7 @@ class Ranks(Gang):
     def _outcome_so_far(self) -> m.Finished:
         results = dict.fromkeys(self._working, m.Finished("passed"))
         for rank, early in self._stragglers.troubles.items():
-            results[rank] = m.Finished(early.outcome, early.message)
+            results[rank] = m.Finished(early.outcome, early.message, error=early.error)
         return merged_outcome(self._by_label(results | self._gathered.get(m.Finished, {})))
 
     def _outcome_without_the_rest(self, seconds: float) -> m.Finished:
