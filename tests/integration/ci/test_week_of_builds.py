@@ -93,8 +93,8 @@ UNDER_ACT = pytest.mark.skipif("WEEK_UNDER_ACT" not in os.environ, reason="set W
 def test_a_week_of_builds(project, service):
     project.declare(f"""
         l2 = Tier("l2", on="pull_request", ignore=["*.md"], select="usage")
-        l3 = Tier("l3", on="merge", includes=["l2"], record_usage=True)
-        nightly = Tier("nightly", on="schedule")
+        l3 = Tier("l3", on="merge", includes=["l2"], record_usage=True, budget="1h")
+        nightly = Tier("nightly", on="schedule", budget="1h")
         cpu = Hardware("cpu", queue="cpu", runs_on="ubuntu-latest", step={{"image": "engine:1"}})
         a = Suite("a", paths=["tests/test_a.py"], sources=["a.py"])
         b = Suite("b", parts=[Command("true", name="x")], sources=["b/"])
