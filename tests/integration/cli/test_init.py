@@ -24,6 +24,16 @@ def test_it_runs_at_once_and_leaves_slow_tests_to_the_night(bare):
     assert bare.run().outcomes == {"test_plain": "passed", "test_other": "passed"}
 
 
+@pytest.mark.parametrize(
+    ("addopts", "marks"),
+    [("-m a -m '' -q", "not slow"), ("-m '' -m a -qm b -q", "(b) and not slow")],
+)
+def test_only_the_last_expression_in_addopts_counts(bare, addopts, marks):
+    bare.write("pytest.ini", f"[pytest]\naddopts = {addopts}\n")
+    bare.write("tests/test_a.py", MARKED.format("slow"))
+    assert f'match -m "{marks}"' in init(bare).stdout
+
+
 def test_a_noxfile_is_only_added_to(bare):
     theirs = "import nox\n\n@nox.session(python=False, name='report')\ndef mine(session): pass"
     noxfile = bare.write("noxfile.py", theirs)

@@ -87,6 +87,8 @@ def test_lines_that_share_a_shell_stay_together(translate, line):
         ("torchrun -m pytest a", "another program"),
         ("pytest --collect-only", "--collect-only"),
         ("pytest -m a -m b", "repeats"),
+        ("pytest -m a -m ''", "repeats"),
+        ("pytest -k a -k ''", "repeats"),
         ("CUDA_VISIBLE_DEVICES=1 pytest a", "CUDA_VISIBLE_DEVICES"),
         ("ZE_AFFINITY_MASK=1 pytest a", "ZE_AFFINITY_MASK"),
         ("timeout 5m pytest a", "time limit"),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nox_tiers.ci.importing.shell import Word, spaced, within_checkout, words_in
-from nox_tiers.plan.resolving import split_filters
+from nox_tiers.plan.resolving import EMPTY_FILTERS, split_filters
 from nox_tiers.project import values
 
 _SWITCH = re.compile(
@@ -126,8 +126,10 @@ def sort_arguments(line: PytestLine, root: Path, cwd: str, workspace: str | None
         if re.fullmatch(r"-n(?:\d+|auto|logical)?|--numprocesses(?:=.*)?", text):
             line.notes.append("xdist's -n has no effect; for several workers, drop exclusive=")
         previous = text
-    if any(len(filters) > 1 for filters in split_filters(line.args)[1:]):
-        raise NotAPart("it repeats -m or -k; pytest obeys the last, but a part obeys them all")
+    others, *expressions = split_filters(line.args)
+    for of_option, empty in zip(expressions, EMPTY_FILTERS, strict=True):
+        if len(of_option) + others.count(empty) > 1:
+            raise NotAPart("it repeats -m or -k; pytest obeys the last, but a part obeys them all")
     if doubt:
         if any(word.is_glob for word in line.words):
             raise NotAPart(doubt)

@@ -43,8 +43,14 @@ class Tests:
 
     def with_addopts(self, marks: str) -> str:
         """Join `marks` with the -m in the project's addopts, since pytest keeps only the last."""
-        _, in_addopts, _ = split_filters(self._settings.addopts)
-        return f"({in_addopts[-1]}) and {marks}" if in_addopts else marks
+        addopts = self._settings.addopts
+        for start in reversed(range(len(addopts))):
+            others, last, _ = split_filters(addopts[start:])
+            if last:
+                return f"({last[0]}) and {marks}"
+            if "-m=" in others:  # The last -m is empty, and selects every test.
+                break
+        return marks
 
     def describe(self) -> str:
         settings = f", by the settings in {self._settings.file}" if self._settings.file else ""
