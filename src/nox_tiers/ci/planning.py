@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 
 from nox_tiers.ci.plan import BuildPlan, PlannedJob, PlannedStep
@@ -12,6 +13,8 @@ from nox_tiers.errors import UserError
 from nox_tiers.plan.changes.decisions import Changes, Decision
 from nox_tiers.plan.estimates import Estimates
 from nox_tiers.plan.job import Job
+from nox_tiers.plan.placing import family_of, size_of
+from nox_tiers.plan.resolving import jobs_of
 from nox_tiers.plan.steps import JobStep, decide_step, in_order, steps_of, with_what_they_need
 from nox_tiers.project.specs import HardwareSpec, Project
 from nox_tiers.project.step_keys import is_conditional, may_fail, named_by
@@ -23,6 +26,20 @@ def steps_of_tiers(
 ) -> list[JobStep]:
     """Return the steps of these tiers, each after the steps that it waits for."""
     return [step for tier in tiers for step in in_order(steps_of(project, tier, has_machines))]
+
+
+def sizes_without_machines(
+    project: Project, tiers: Sequence[str], has_machines: Callable[[HardwareSpec], bool]
+) -> list[Job]:
+    """Return the jobs that get no step, although the steps of other sizes leave tests to them."""
+    jobs = [job for tier in tiers for job in jobs_of(project, project.tiers[tier])]
+    with_step = {(family_of(job), size_of(job)) for job in jobs if has_machines(job.hardware)}
+    families = {family for family, _ in with_step}
+    return [
+        job
+        for job in jobs
+        if family_of(job) in families and (family_of(job), size_of(job)) not in with_step
+    ]
 
 
 @dataclass(frozen=True)
@@ -181,10 +198,16 @@ def plan_of_folders(
     `held` are the names of steps that need not have run. No job waits for another, since the
     user's own pipeline decides that. So each missing job is reported in its own right.
     """
+    sizes = {job.key for job in sizes_without_machines(project, tiers, attrgetter("is_in_ci"))}
     jobs = []
     for tier in tiers:
-        in_ci = steps_of(project, tier)
-        for step in in_ci or steps_of(project, tier, lambda _: True):
+        steps = steps_of(project, tier, lambda _: True)
+        in_ci = [
+            step
+            for step in steps
+            if step.job.hardware.is_in_ci or any(job.key in sizes for job in step.members)
+        ]
+        for step in in_ci or steps:
             is_optional = all(job.optional for job in step.members)
             is_held = step.name in held or (is_optional and not (in_ci and with_optional))
             jobs.append(_as_declared(step, Decision(not is_held, "")))

@@ -15,7 +15,7 @@ from nox_tiers.ci.github.matrix import STAGES
 from nox_tiers.ci.handover import PipelineOptions
 from nox_tiers.ci.image_copies import refuse_stale_copy
 from nox_tiers.ci.plan import VARIABLE, BuildPlan, decode
-from nox_tiers.ci.planning import Planner, steps_of_tiers
+from nox_tiers.ci.planning import Planner, sizes_without_machines, steps_of_tiers
 from nox_tiers.ci.raw_steps import raw_steps
 from nox_tiers.ci.services import DEFAULT_SERVICE, SERVICES, Service
 from nox_tiers.cli.arguments import Call, Parser
@@ -136,6 +136,14 @@ def _steps_with_machines(project: Project, tiers: Sequence[str], service: Servic
                 f"{tier} has no job on a queue or runner; give a Hardware "
                 f'{service.MACHINES_FIELD}="...", and a suite that group'
             )
+    for job in sizes_without_machines(project, tiers, service.has_machines):
+        if not job.optional:
+            raise UserError(
+                f"{job.suite.name} leaves some of its tests to its size {job.hardware.name}, which "
+                f"has no {service.MACHINES_FIELD}, so no step of {job.tier.name} would run them; "
+                "give that group one, take it out of the suite's hardware=, or make it "
+                f'Target("{job.hardware.name}", optional=True)'
+            )
     return steps
 
 
@@ -186,6 +194,11 @@ def _notes(
         for name in dict.fromkeys(suites)
         if name not in placed
     ]
+    for job in sizes_without_machines(project, tiers, service.has_machines):
+        notes.append(
+            f"no step runs the tests that {job.suite.name} leaves to {job.hardware.name}, since "
+            f"that group has no {service.MACHINES_FIELD}"
+        )
     for name in sorted(set(build.asked_for).difference(*(step.names for step in steps))):
         notes.append(f'someone asked to run "{one_line(name)}", but no step has that name')
     is_scheduled = any(project.tiers[tier].on == "schedule" for tier in tiers)
@@ -194,7 +207,7 @@ def _notes(
             "a person started this build, and nothing says whether it is a merge's or a "
             f"schedule's, so it runs the tests of both; set {KIND_VARIABLE} to merge or schedule"
         )
-    return tuple(notes)
+    return tuple(dict.fromkeys(notes))
 
 
 def _explain(plan: BuildPlan) -> None:

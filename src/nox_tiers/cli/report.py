@@ -188,6 +188,9 @@ def _expected_of(
     """Return the plan of the tiers that --tier names, or else of the tiers of these runs."""
     ran = dict.fromkeys(tier.name for info in whole_runs for tier in info.tiers)
     tiers = options.tier or [name for name in ran if name in project.tiers]
-    held = {slug(*job) for info in whole_runs for job in info.held_jobs}
+    # A job that --changed held for older code may be affected by now.
+    newest = max(whole_runs, key=lambda info: info.began, default=None)
+    current = [info for info in whole_runs if newest and info.code == newest.code]
+    held = {slug(*job) for info in current for job in info.held_jobs}
     held.update(options.held.split(","))
     return plan_of_folders(project, tiers, held, with_optional=bool(options.tier))

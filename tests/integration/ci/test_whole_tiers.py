@@ -30,6 +30,23 @@ def test_pieces_of_a_tier_are_green_only_with_every_job(project):
     assert statuses() == [0, 0]
 
 
+def test_a_size_that_has_no_queue_is_expected_too(project):
+    project.declare("""
+        l2 = Tier("l2")
+        one = Hardware("one", accelerator="H100", queue="gpu")
+        four = Hardware("four", accelerator="H100", devices=4)
+        engine = Suite("engine", paths=["tests"])
+    """)
+    small = "import pytest\n@pytest.mark.devices(1)\ndef test_small(): pass\n"
+    project.write("tests/test_a.py", small + "def test_large(): assert False")
+    project.devices("1xH100:80GiB")
+    run = project.run("l2", "--hardware", "one")
+    assert run.outcomes == {"test_small": "passed"}
+    report = call(project, "report", run.out, "--tier=l2")
+    assert (report.returncode, "engine on four in l2 is missing" in report.stdout) == (1, True)
+    assert call(project, "report", run.out, "--tier=l2", "--held=l2_engine_four").returncode == 0
+
+
 def test_a_merged_copy_is_no_further_run(project):
     project.write("tests/test_a.py", "import os\ndef test_a(): assert os.environ['GOOD']")
     results = project.scratch / "results"
@@ -67,3 +84,8 @@ def test_only_a_job_that_a_change_left_out_counts_as_held(project):
     project.write("smoke/test_s.py", "def test_other(): pass")
     changed = project.run("l2", "--changed=main")
     assert call(project, "report", changed.out, "--tier=l2").returncode == 0
+
+    project.write("tests/test_a.py", "def test_a(): assert False")
+    later = project.run("l2", "--suite=smoke")
+    report = call(project, "report", changed.out, later.out, "--tier=l2")
+    assert (report.returncode, "engine on local in l2 is missing" in report.stdout) == (1, True)

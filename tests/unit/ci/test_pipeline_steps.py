@@ -66,6 +66,22 @@ def test_a_step_for_each_suite_and_group_with_a_queue(project):
     assert steps["l2_verdict"]["allow_dependency_failure"]
 
 
+@pytest.mark.parametrize("devices", [1, 8])
+def test_no_test_is_silently_left_to_a_size_that_has_no_queue(project, devices):
+    group = f'Hardware("desk", accelerator="H100", devices={devices})'
+    with pytest.raises(UserError, match="its size desk, which has no queue"):
+        pipeline(project, group, 'suite("a", "h100", "desk")')
+    steps = pipeline(project, group, 'suite("a", "h100", Target("desk", optional=True))')
+    [note] = plan_of(steps).notes
+    assert "no step runs the tests that a leaves to desk" in note
+
+
+def test_a_mirror_needs_no_queue(project):
+    group = 'Hardware("desk", accelerator="H100", devices=2)'
+    steps = pipeline(project, group, 'suite("a", "h100", "desk", "laptop")')
+    assert (running(steps), plan_of(steps).notes) == ({"l2_a_h100"}, ())
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
