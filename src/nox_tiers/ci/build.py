@@ -80,8 +80,9 @@ def tiers_for(project: Project, build: Build) -> tuple[list[str], list[TierSpec]
         ]
     elif build.may_be_scheduled:
         scheduled = tiers_on("schedule")
-        # If there is no merge tier, `chosen` has the pull request's tier. That is left out if a
-        # scheduled tier runs the same tests: in an imported pipeline, their keys would clash.
+        # The build runs the tiers of both a merge and a schedule. With no merge tier, `chosen` has
+        # the pull request's tier, which is left out if a scheduled tier runs the same tests. An
+        # imported suite has its old step's key in both tiers, and Buildkite refuses a repeated key.
         chosen = [
             tier
             for tier in chosen

@@ -43,7 +43,7 @@ class _Base:
             name += f" ({self.commit})"
         if self.is_whole:
             return compare(result, self.result, name, checkout)
-        # A test that this result lacks may only have been kept from running, so it is not new.
+        # The stored build did not run everything, so a test that it lacks need not be new.
         known = {key_across_tiers(row) for row in self.result.tests if row.outcome != "not_run"}
         rows = tuple(
             row for row in result.tests if row.outcome in FAILING or key_across_tiers(row) in known

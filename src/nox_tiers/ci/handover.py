@@ -26,7 +26,7 @@ State = Literal[
 
 
 class PipelineOptions(argparse.Namespace):
-    """The options of `pipeline`, which cli/pipeline.py explains, and two facts about its call."""
+    """The options of `pipeline`. cli/pipeline.py explains all but `prefix` and `folder`."""
 
     prefix: str  # Every session's name begins with this.
     folder: str  # This is the noxfile's folder within the checkout. It is empty, or ends in "/".

@@ -87,7 +87,7 @@ def _nothing_failed(result: Result, plan: BuildPlan, ends: Sequence[StepEnd]) ->
         sentences.append(f"{count_of(count, 'step')} did not have to run.")
     if count := steps["not finished"]:
         sentences.append(f"{count_of(count, 'step')} had not finished, and will be judged later.")
-    # Any program or plugin can upload steps without showing it, so the line says what it covers.
+    # A raw step may have uploaded steps in a way that we cannot detect, as through a plugin.
     raw = {step.key for step in plan.raw}
     if any(end.key in raw and end.ending in ("passed", "excused") for end in ends):
         sentences.append("This does not cover any steps that a raw step may have uploaded.")

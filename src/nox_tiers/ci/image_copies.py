@@ -52,7 +52,8 @@ def _stale_files(copy: Path, checkout: Path, jobs: Sequence[Job]) -> Iterator[st
     ignored_by_tier = [set(matches(ignore, files)) for ignore in {job.tier.ignore for job in jobs}]
     only_in_copy = []
     for file in files.under("."):
-        # A test may read any file that its tier does not ignore. Without jobs, only code is read.
+        # A test may read any file that its tier does not ignore. A step that runs no jobs has no
+        # tiers here, so every file counts as ignored, and only code is compared.
         is_ignored = all(file in ignored for ignored in ignored_by_tier)
         if is_ignored and file not in of_the_jobs and not is_code(file):
             continue

@@ -43,7 +43,8 @@ def docker_options(group: HardwareSpec) -> DockerOptions:
             f'accelerator="{group.accelerator or "auto"}" does not say; name one of '
             f"{', '.join(_DEVICES_BY_VENDOR)}, or set the container up yourself (see containers.md)"
         )
-    # An agent that has only some of its host's devices says so in a mask, which must still hold.
+    # An agent may be limited to some of its host's devices, by a variable such as
+    # CUDA_VISIBLE_DEVICES. The container gets those variables, so that it keeps to the limit.
     profile = VENDORS[vendor].PROFILE
     masks = [*profile.masks, *profile.outer_masks]
     return {**_DEVICES_BY_VENDOR[vendor], **_SHARED_MEMORY, "env": masks}

@@ -58,7 +58,7 @@ class PlannedJob(PlannedStep):
     reason: str  # This says why the step runs, or why it is held.
     shards: int | None = 1  # None means that the verdict accepts any number of shards.
     selects: bool = False  # The step runs only the tests that the change can reach.
-    # This is set if selection by usage left out all of its tests.
+    # If selection by usage left out all of the step's tests, this has their number and their time.
     spared: LeftOutStep | None = None
     may_fail: bool = False  # Its soft_fail allows its tests to fail.
     hourly_cost: float | None = None

@@ -55,12 +55,14 @@ class Planner:
 
     def fill_in(self, plan: BuildPlan, steps: Sequence[JobStep]) -> BuildPlan:
         """Return the plan with its jobs and its raw steps."""
-        # A job's place in the upload depends on whether it runs, and its place implies further
-        # dependencies. So the jobs are first decided by the dependencies that were declared.
+        # The graph is built twice. The first has every job held, so a job has only the dependencies
+        # that were declared, and that decides which jobs run. The second puts the running jobs in
+        # their places in the upload, where a raw `wait` may give them more dependencies.
         written = raw_steps(self.project, plan.tiers)
         declared = self._graph(plan, written, steps, running=())
         job_keys = {step.key for step in steps}
-        # A job must run if a raw step that starts by itself waits for it. This names that step.
+        # A job must run if a raw step that starts by itself waits for it. This maps the key of each
+        # such job to the key of that raw step.
         needed_by: dict[str, str] = {}
         for key, raw in declared.items():
             if not (key in job_keys or raw.is_held or raw.gates):
@@ -155,8 +157,9 @@ def _raw_steps_of(
     graph: Mapping[str, PlannedStep], jobs: Sequence[PlannedJob]
 ) -> tuple[PlannedStep, ...]:
     """Return the graph's raw steps, and mark those that the first verdict cannot wait for."""
-    # Three kinds of step may lead to a block that is not in the graph: a step of another upload, a
-    # step that uploads others (to wait for it is to wait for those too), and a held job.
+    # The verdict must never wait for a block, and three kinds of step may hide one: a step of
+    # another upload, a held job, and a step that uploads others. Buildkite makes whatever waits for
+    # that last kind wait for the uploaded steps too.
     may_block = {key for step in graph.values() for key in step.after if key not in graph}
     may_block |= {key for key, step in graph.items() if step.uploads_steps}
     may_block |= {job.key for job in jobs if job.is_held}

@@ -14,7 +14,7 @@ from nox_tiers.results.result import Run, TierTime
 
 
 class BuildClock:
-    """The times at which the steps of one build could start, and had ended."""
+    """Estimates when each step of a build was free to start, and when it ended."""
 
     def __init__(self, plan: BuildPlan, runs: Mapping[str, Sequence[Run]]) -> None:
         """`runs` has an entry for the key of every job, even of one that did not run."""
@@ -61,7 +61,7 @@ class BuildClock:
         """
         waits = []
         for job in self._plan.jobs:
-            if job.job.tier == tier.name and job.is_awaited:  # Others also waited for a person.
+            if job.job.tier == tier.name and job.is_awaited:  # A held job waited for a person.
                 waits += [run.info.began - self._ready_at(job.key) for run in self._runs[job.key]]
         if not waits:
             return tier

@@ -38,7 +38,8 @@ def judge_build(gathered: Gathered, how_held: str = "held") -> Result:
     faults = [fault for judged in steps for fault in _faults_of(judged)]
     held_suites = {suite for job in without_runs for suite in job.suites}
     merged = merge(results, faults, may_be_empty=not results, held_suites=held_suites)
-    # A doubt says that a job failed for no known reason. If the build is red, the reason is known.
+    # The service may report a failed job although all results pass. That fails the build. If the
+    # build is red anyway, the service's report would only repeat it.
     if gathered.doubts and merged.status == "passed":
         doubts = [Fault(doubt, retry=True) for doubt in gathered.doubts]
         merged = merge(results, doubts, may_be_empty=True)
@@ -64,7 +65,7 @@ def _results_that_count(results: Sequence[Result], steps: Sequence[JudgedStep]) 
         judged = jobs.get(result.runs[0].info.step) if len(result.runs) == 1 else None
         fate = judged.fate if judged else None
         if fate in (StepFate.RUNNING, StepFate.NOT_STARTED, StepFate.SOFT_FAILED):
-            continue  # Only some of its shards may be here, and the others must not seem lost.
+            continue  # `merge` would report the shards that have left no result as missing.
         yield _with_failures_excused(result) if fate is StepFate.TESTS_SOFT_FAILED else result
 
 

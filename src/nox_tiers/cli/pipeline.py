@@ -170,7 +170,8 @@ def _changes(
     if build.kind is None:
         return Changes(everything="nothing says what changed; see --changed")
     if build.kind == "merge":
-        # Builds can be skipped or batched, so more than the last commit may be untested.
+        # Builds can be skipped or batched, so every mandatory suite runs. The last commit's changes
+        # only decide which optional targets run too.
         last = since(["HEAD^"])
         return replace(last, everything="a merge runs all that is mandatory")
     bases = [f"origin/{build.base}", build.base] if build.base else list(USUAL_BASES)

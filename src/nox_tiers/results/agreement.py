@@ -78,8 +78,8 @@ def disagreements(runs: Sequence[Run]) -> Iterator[str]:
     steps = [run.info for run in runs if run.info.step and run.info.commit]
     if len({info.commit for info in steps}) > 1 and len({info.code for info in steps}) > 1:
         yield _describe_other_code(steps)
-    # A file that only changed during a run still counts: someone may have edited it after a test
-    # had read it.
+    # Files that a run created are its output, and are not compared. A file that existed before and
+    # changed during the run is compared, since someone may have edited it after a test had read it.
     created = {entry for run in runs for entry in _created_by(run)}
     local_runs: list[tuple[RunInfo, Conditions]] = []
     by_job: dict[Hashable, list[tuple[RunInfo, Conditions]]] = {}

@@ -34,11 +34,13 @@ def merge(
 ) -> Result:
     """Return one verdict on all the results.
 
-    A build's verdict passes `held_suites`, which are the suites with a step that did not run.
+    Only a build's verdict gives `held_suites`. They are the suites with a step that did not run, so
+    that their coverage is incomplete.
     """
     with_repeats = _with_repeats(results)
     latest = [result for result, repeat in with_repeats if not repeat]
-    # A result that was repeated gives only its rows, so that a failure in it is not forgotten.
+    # Where a later run did the same work, the earlier result's faults and notes are dropped. Its
+    # rows are kept, so that a failure is not forgotten, unless the code or conditions have changed.
     with_rows = [old for old, repeat in with_repeats if not repeat or not _is_outdated(old, repeat)]
     runs = list({run.info.id: run for result in latest for run in result.runs}.values())
     every_run = [run for result in with_rows for run in result.runs]

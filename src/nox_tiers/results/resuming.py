@@ -27,7 +27,8 @@ def to_resume(
     A pass among them need not run again. A pass that cannot be trusted comes back as "not_run",
     with the reason. `change` says how the shell or the checkout has changed since `earlier` ended.
     """
-    # The steps of a build may differ in their code and data, but resumed runs may not.
+    # `agreement` lets the steps of a build differ in their code and data. Resumed runs may not
+    # differ, so the names of their steps are removed first.
     runs = [replace(old, info=replace(old.info, step="")) for old in earlier.runs]
     runs.append(Run(replace(run, step=""), 0, False))
     _refuse_other_command(runs, root, source)

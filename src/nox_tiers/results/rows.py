@@ -105,7 +105,8 @@ class Rows:
         for test, (row, old_run) in list(rows.items()):
             if row.attempts or ("::" in test and test not in whole_parts):
                 continue
-            # Only the shard is compared. The split has changed, since it lacked this file's tests.
+            # A retry need only have the same shard number. It cannot have the same split, since the
+            # earlier split lacked the tests of the file that did not import.
             is_retry = covers_shard(run, row.failed_in[:2] if row.failed_in else None)
             if row.outcome in FAILING and (run.is_narrowed or not is_retry):
                 continue

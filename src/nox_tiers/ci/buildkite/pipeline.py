@@ -167,5 +167,6 @@ class _Upload:
             name, arguments = f"{name}_all", ["--start-held", *arguments]
         label, key = f"More steps ({number + 1} of {len(pages)})", f"{name}_page-{number + 1}"
         uploader = with_plan(self._write.upload(label, key, arguments, []), self._plan)
-        # Uploaded steps land right behind their uploader, so it must be in front of any block.
+        # Buildkite inserts new steps right after their uploader. So that goes in front of any
+        # block, which would otherwise hold the next page too.
         return in_upload_order(pages[number - 1], [uploader])

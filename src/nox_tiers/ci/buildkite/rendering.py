@@ -201,7 +201,8 @@ def _dependencies(planned: PlannedJob, declared: JobStep) -> list[Any]:
     """Return a job's depends_on: the user's entries, the jobs before it, and its block."""
     # The copy of a held job waits for other copies, so some of the user's entries may not apply.
     entries = [entry for entry in declared.own_dependencies if named_by(entry) in planned.after]
-    # If a job declares no dependency, the plan has only those that its place implies anyway.
+    # A job that declares no dependency gets none from the plan. Those come from a raw `wait` in
+    # front of it, which Buildkite applies by itself.
     if declared.own_dependencies or declared.after:
         entries = _joined(entries, planned.after)
     return [*entries, block_key(planned)] if block_step(planned) else entries

@@ -132,7 +132,7 @@ def gather(tiers: Sequence[str], folders: Sequence[Path], place: str) -> Gathere
 
 
 def _with_order_of_stages(plan: BuildPlan) -> BuildPlan:
-    """Return the plan with the dependencies that GitHub applies: on all of the stage before."""
+    """Return the plan in which, as on GitHub, a job waits for every job of the stage before."""
     stages = stages_of(plan)
     before = {
         stage + 1: tuple(key for key in stages if stages[key] == stage)

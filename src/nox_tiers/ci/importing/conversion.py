@@ -219,7 +219,8 @@ def _assign_groups(steps: Sequence[Converted], names: Names) -> dict[str, Group]
     has_cpu_group = any(not group.nox and not group.has_gpus for group in named)
     if has_cpu_group or not any(group.nox for group in named):
         return groups
-    # Under a launcher, the verdict would repeat its installs or lack the agent. So it gets a group.
+    # The verdict gets a group of its own. On a group with a launcher, it would repeat the installs,
+    # or run in a container that has no buildkite-agent.
     queues = [guess_group(step.old.fields) for step in steps if "agents" in step.old.fields]
     queue = min([*queues, *named], key=lambda group: group.has_gpus).queue
     note = "the verdict runs here, so these agents need nox-tiers themselves"

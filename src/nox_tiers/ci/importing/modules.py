@@ -150,9 +150,10 @@ def _steps(
 
 
 def _usable_in_after(steps: Sequence[Converted]) -> dict[str, str]:
-    """Return, by its old key, the name of each suite for which `after` can replace depends_on.
+    """Map the old key of each step to its suite's name, if `after=` can replace depends_on.
 
-    `after` would also wait for a suite's mirror, and knows nothing of soft failures or conditions.
+    It cannot if the step has a mirror, since `after=` would wait for that too. Nor can it if the
+    step has soft_fail or a condition, which `after=` ignores.
     """
     sizes = Counter(step.name for step in steps)
     return {
@@ -210,7 +211,8 @@ def _suite(
     needs = first.old.needs or []
     strict = alone and not first.old.fields.get("allow_dependency_failure")
     after = [need for need in needs if strict and isinstance(need, str) and need in suites]
-    # Sources of its own would make an optional Target run, so the suite gets those instead.
+    # An optional Target runs when its own sources change, and the old step did not. So the sources
+    # of an optional step and its mirror go on the suite.
     shared = [member for member in members if member is first or first.old.optional]
     sources = either([member.old.sources for member in shared])
     if first.old.runs_only_with_all:

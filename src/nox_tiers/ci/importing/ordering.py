@@ -198,7 +198,8 @@ def _with_dependencies_written(steps: list[OldStep], keys: Mapping[str, OldStep]
         if step.key and keys[step.key] is not step:
             old, step.fields["key"] = step.key, names.take(step.key, "step")
             step.notes.append(f'another file has the key "{old}" too, so this is "{step.key}"')
-    # Without a depends_on, a step would wait for any block that came to stand before it.
+    # The steps will be reordered, and one with no depends_on would wait for any block in front of
+    # it. So if there is a block, every step gets a depends_on, even an empty one.
     has_block = any(step.is_block or step.optional for step in steps)
     for step in steps:
         if step.needs is not None or has_block:

@@ -46,7 +46,8 @@ def why_it_publishes(text: str, label: str, root: Path, cwd: str, launcher: str)
         if sending := _SENDS.search(command):
             return f"it runs {sending[0]}, which belongs on the CI's agents only"
         if words[:1] == ["cd"]:
-            # It may start from any folder so far. Without a limit, each `cd` would double them.
+            # The `cd` may start from any folder seen so far. Only nine are tried, since otherwise
+            # each `cd` would double their number.
             folders |= {posixpath.join(folder, *words[1:2]) for folder in sorted(folders)[:9]}
             continue
         for before, word in zip(["", *words], words, strict=False):

@@ -22,7 +22,8 @@ _TAKES_A_VALUE = re.compile(
     r"|junit-?xml|basetemp|confcutdir|import-mode|override-ini|log-[\w-]+|timeout|reruns|dist|html"
     r"|cov(?:-report|-config|-fail-under)?|numprocesses|shard-id|num-shards)"
 )
-# With these options, pytest runs no tests, or decides what nox-tiers has to decide.
+# With these options, pytest runs no tests, or does something that nox-tiers must do itself, such as
+# splitting the tests or starting workers. A line that has one stays a shell command.
 _NEEDS_OWN_PROCESS = re.compile(
     r"-h|-V|(?:-p)?no:(?:xdist|cacheprovider)|--(?:help|version|co|collect-?only|fixtures|markers"
     r"|setup-(?:only|plan)|pdb|trace|lf|last-failed|sw|stepwise|rootdir|pyargs|splits|tx|)(?:=.*)?"
@@ -107,7 +108,7 @@ def sort_arguments(line: PytestLine, root: Path, cwd: str, workspace: str | None
     for word in line.words:
         text = word.text
         if _NEEDS_OWN_PROCESS.fullmatch(text) or text.startswith("@"):
-            raise NotAPart(f"{text} needs a pytest of its own")
+            raise NotAPart(f"{text} does not work in a Pytest part")
         file, separator, names = text.partition("::")
         path = within_checkout(posixpath.normpath(posixpath.join(cwd, file)), workspace)
         follows_option = re.fullmatch(r"-[xsvql]*\w|--[^=]+", previous)
@@ -129,7 +130,7 @@ def sort_arguments(line: PytestLine, root: Path, cwd: str, workspace: str | None
     others, *expressions = split_filters(line.args)
     for of_option, empty in zip(expressions, EMPTY_FILTERS, strict=True):
         if len(of_option) + others.count(empty) > 1:
-            raise NotAPart("it repeats -m or -k; pytest obeys the last, but a part obeys them all")
+            raise NotAPart("it repeats -m or -k; pytest obeys the last, but nox-tiers obeys all")
     if doubt:
         if any(word.is_glob for word in line.words):
             raise NotAPart(doubt)

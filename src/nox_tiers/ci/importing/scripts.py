@@ -90,7 +90,8 @@ def _first_part(lines: list[Line], *, is_parallel: bool) -> int:
     def is_service(line: Line) -> bool:
         return not (line.pytest or line.reason) and bool(_STARTS_A_SERVICE.search(line.written))
 
-    def is_setup(line: Line) -> bool:  # Every parallel job ran all lines that came before pytest.
+    def is_setup(line: Line) -> bool:
+        # Each parallel job ran every line before pytest, and only `setup` runs in every shard.
         is_test = line.pytest or line.reason
         return not is_test and (is_parallel or line.prepares or is_service(line))
 
