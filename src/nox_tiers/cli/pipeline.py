@@ -137,7 +137,7 @@ def _steps_with_machines(project: Project, tiers: Sequence[str], service: Servic
                 f'{service.MACHINES_FIELD}="...", and a suite that group'
             )
     for job in sizes_without_machines(project, tiers, service.has_machines):
-        if not job.optional:
+        if not job.optional and not job.hardware.is_in_ci:  # Or another service runs it.
             raise UserError(
                 f"{job.suite.name} leaves some of its tests to its size {job.hardware.name}, which "
                 f"has no {service.MACHINES_FIELD}, so no step of {job.tier.name} would run them; "

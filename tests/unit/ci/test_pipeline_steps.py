@@ -76,6 +76,12 @@ def test_no_test_is_silently_left_to_a_size_that_has_no_queue(project, devices):
     assert "no step runs the tests that a leaves to desk" in note
 
 
+def test_a_size_may_have_its_machines_on_the_other_service(project):
+    group = 'Hardware("hosted", accelerator="H100", devices=8, runs_on="gpu")'
+    [note] = plan_of(pipeline(project, group, 'suite("a", "h100", "hosted")')).notes
+    assert "no step runs the tests that a leaves to hosted" in note
+
+
 def test_a_mirror_needs_no_queue(project):
     group = 'Hardware("desk", accelerator="H100", devices=2)'
     steps = pipeline(project, group, 'suite("a", "h100", "desk", "laptop")')
