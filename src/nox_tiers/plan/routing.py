@@ -119,7 +119,7 @@ def route(
         alike = [
             size
             for size in selecting
-            if size.setting == this_size.setting and _stands_in(size.tests[test.identity], test)
+            if size.packages == this_size.packages and _stands_in(size.tests[test.identity], test)
         ]
         size, fitted = _choose_size(test.identity, alike, devices_here)
         if fitted.problem:  # None of those can run it, so any size that can will have to do.
@@ -184,25 +184,15 @@ def _may_rely_on(included: Job, job: Job) -> bool:
     return collects_alike or kind_of(included) != kind_of(job)
 
 
-def _setting_of(job: Job) -> object:
-    """Return what two sizes must have in common for one to rely on the other.
-
-    A size that runs alone collects for the others, but with its own packages, and after its own
-    setup. A setup may do something else where it gets other variables.
-    """
-    group, script = job.hardware, "\n".join(job.suite.setup)
-    packages = job.environment, group.image, group.nox
-    inputs_of_setup = script and (job.env, "NOX_TIERS_HARDWARE" in script and group.name)
-    return packages, inputs_of_setup
-
-
 class _Size:
     """The tests that one hardware group collected, and how each of them fits that group."""
 
     def __init__(self, job: Job, tests: Sequence[Test], models: Mapping[str, ModelSpec]) -> None:
         self.job = job
         self.rank = (*size_of(job), job.hardware.name)
-        self.setting = _setting_of(job)
+        # A size that runs alone collects for the others with its own packages. So it can rely only
+        # on those that have the same.
+        self.packages = job.environment, job.hardware.image, job.hardware.nox
         self._fit = cache(self._work_out_fit)
         self.tests: dict[str, Test] = {}
         self._models = models

@@ -303,8 +303,7 @@ def test_a_size_takes_no_test_that_it_excuses_or_changes(project, quick):
     [
         ('env={"A": "1"}', "", True),
         ("", 'setup="./prepare"', True),
-        ('env={"A": "1"}', 'setup="./prepare"', False),
-        ("", 'setup="./prepare $NOX_TIERS_HARDWARE"', False),
+        ('env={"A": "1"}', 'setup="./prepare"', True),
         ('image="other"', "", False),
         ('environment="other"', "", False),
         ('queue="small"', "", True),
