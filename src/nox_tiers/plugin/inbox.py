@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from nox_tiers.errors import UserError
 from nox_tiers.models.specs import ModelRequest
@@ -14,8 +16,11 @@ from nox_tiers.run import messages
 class Inbox:
     """Reads nox's messages whenever the worker has to wait for one of them."""
 
-    def __init__(self, process: PytestProcess) -> None:
-        self._process = process
+    def __init__(
+        self, process: PytestProcess, waiting: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """`waiting` is entered, by one thread at a time, while a question awaits its answer."""
+        self._process, self._waiting = process, waiting
         self._tasks: deque[messages.Task] = deque()
         self._last_order = messages.RunTasks((), None)
         self._orders_seen = 0
@@ -49,7 +54,7 @@ class Inbox:
 
     def settle_next_task(self) -> None:
         """Make sure of what follows the running test. If nox has not said so yet, ask it."""
-        with self._asking:
+        with self._asking, self._waiting():
             self._read_what_has_come()
             if not self._is_next_task_sure:
                 self._process.send(messages.WhatNext(self._orders_seen))
@@ -65,7 +70,7 @@ class Inbox:
             pass
 
     def ask_for_model(self, request: ModelRequest) -> messages.ModelReply:
-        with self._asking:
+        with self._asking, self._waiting():
             self._process.send(messages.ModelWanted(request))
             while not isinstance(reply := self._read(wait=True), messages.ModelReply):
                 if self._process.link.closed:

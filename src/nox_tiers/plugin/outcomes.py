@@ -16,7 +16,7 @@ import pytest
 from nox_tiers.host.processes import family
 from nox_tiers.plugin.report_text import errors_of, output_of, text_of
 from nox_tiers.plugin.torch_state import cuda_is_broken
-from nox_tiers.results.outcomes import Outcome
+from nox_tiers.results.outcomes import FAILING, Outcome
 from nox_tiers.run.messages import MOST_TEXT, Finished, Trouble
 from nox_tiers.run.neighbours import ADDRESS_IN_USE, SHORT_OF_MEMORY, fatal_errors, own_words
 from nox_tiers.wording import shorten
@@ -134,6 +134,11 @@ class Outcomes:
             spoils_worker=trouble in ("out_of_memory", "needs_new_process"),
             properties=tuple((str(name), str(value)) for name, value in properties),
         )
+
+    def failure_so_far(self) -> str:
+        """Return why the running test has failed, or "" if it has not."""
+        outcome, message = self._outcome()
+        return shorten(message, MOST_TEXT) if outcome in FAILING else ""
 
     def failed_reports(self) -> int:
         return sum(report.failed for report in self._reports)

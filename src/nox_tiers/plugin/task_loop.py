@@ -41,6 +41,12 @@ class _Placeholder(pytest.Item):
         raise NotImplementedError
 
 
+def _may_be_excused(task: messages.Task, item: pytest.Item) -> bool:
+    """Return whether something that concerns only this test may keep its failure from counting."""
+    is_flaky = any(mark.kwargs.get("reruns") != 0 for mark in item.iter_markers("flaky"))
+    return task.is_quarantined or is_flaky or item.get_closest_marker("xfail") is not None
+
+
 class TaskLoop:
     """The plugin with which a worker runs its tests, as does a controller that becomes one."""
 
@@ -61,7 +67,7 @@ class TaskLoop:
         self._current: pytest.Item | None = None
         # If this is true, pytest writes only dots, so we log each test's id.
         self._quiet_log = False
-        self._inbox = Inbox(process)
+        self._inbox = Inbox(process, waiting=self._outcomes.paused)
         self._leaks: tuple[int, ...] | None = None  # These were found before the session's end.
         self._models: dict[ModelRequest, LocalModel] = {}
         self._asked: dict[ModelRequest, None] = {}
@@ -113,18 +119,25 @@ class TaskLoop:
         else:
             finished = self._comparison.without_running(task)
             inbox.settle_next_task()
-            # The previous test kept its fixtures up for this one.
-            if error := pytest_adapter.tear_down(session, self._next_item(session, task)):
-                process.send(messages.TornDown(error, last=False))
+            self._tear_down_after(session, task)  # The previous test kept fixtures up for this one.
         finished = finished._replace(halt=str(session.shouldstop or session.shouldfail or ""))
         process.send(finished)
         if finished.awaits_answer:
             inbox.await_proceed()
         if inbox.is_at_end_of_chunk:
-            self._end_chunk(task)
+            self._end_chunk(session, task)
 
-    def _end_chunk(self, last: messages.Task) -> None:
+    def _tear_down_after(self, session: pytest.Session, task: messages.Task) -> None:
+        """Tear down any fixtures that are still up, and that the next test does not need."""
+        if error := pytest_adapter.tear_down(session, self._next_item(session, task)):
+            self._process.send(messages.TornDown(error, last=False))
+
+    def _end_chunk(self, session: pytest.Session, last: messages.Task) -> None:
         following, leaks = self._inbox.next_task, tuple[int, ...]()
+        # A plugin that bypasses pytest's teardown hook, as pytest-forked does, has kept fixtures up
+        # for the test that we guessed, which may have gone to another worker.
+        if following:
+            self._tear_down_after(session, last)
         # While a file's fixtures are kept for more of its tests, their processes are no leaks.
         if not following or following.file != last.file:
             self._asked.clear()
@@ -136,7 +149,7 @@ class TaskLoop:
         after, item = self._inbox.next_task, self._current
         if self._inbox.is_at_last_test:
             # Whatever excuses this test's failure must not excuse that of a session fixture too.
-            if item and not (task.is_quarantined or item.get_closest_marker("xfail")):
+            if item and not _may_be_excused(task, item):
                 return None
         elif after and (next_item := self._comparison.item_to_run(after)):
             return next_item
@@ -157,8 +170,7 @@ class TaskLoop:
             is_teardown = hook == "pytest_runtest_teardown" and arguments["item"] is item
             if not is_teardown or arguments["nextitem"] is not guess or self._process.is_fork:
                 return
-            with self._outcomes.paused():
-                self._inbox.settle_next_task()
+            self._inbox.settle_next_task()
             arguments["nextitem"] = self._next_item(item.session, task)
             if arguments["nextitem"] is None:
                 pytest_adapter.before_session_teardown(item.session, self._session_ends)
@@ -173,7 +185,7 @@ class TaskLoop:
         """Keep the teardown of the session fixtures out of the last test's time and its leaks."""
         self._outcomes.stop_clock()
         self._leaks = self._process.leaks.find()
-        self._process.send(messages.SessionEnds())
+        self._process.send(messages.SessionEnds(self._outcomes.failure_so_far()))
 
     def _run(self, task: messages.Task, item: pytest.Item) -> messages.Finished:
         if task.reruns_left is not None and hasattr(item.config.option, "reruns"):
@@ -225,8 +237,7 @@ class TaskLoop:
         """Ask nox for a model, and wait until it is ready."""
         self._asked[request] = None
         if request not in self._models:
-            with self._outcomes.paused():
-                reply = self._inbox.ask_for_model(request)
+            reply = self._inbox.ask_for_model(request)
             if reply.model is None:
                 raise UserError(reply.problem)
             self._models[request] = reply.model

@@ -317,6 +317,8 @@ class WhatNext(NamedTuple):
 class SessionEnds(NamedTuple):
     """The worker's last test is about to tear down the session fixtures."""
 
+    failure: str = ""  # The test has already failed like this, which a crash must not hide.
+
 
 class ChunkDone(NamedTuple):
     """The chunk's last test has ended, and the fixtures that the next does not need are down."""

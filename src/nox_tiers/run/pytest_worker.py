@@ -14,6 +14,7 @@ from nox_tiers.models.specs import ModelRequest
 from nox_tiers.plan.routing import RoutedTest
 from nox_tiers.plan.scheduling.state import Chunk, Slot
 from nox_tiers.results.outcomes import FAILING, Outcome
+from nox_tiers.results.result import Row
 from nox_tiers.run import messages as m
 from nox_tiers.run.commands import Convert
 from nox_tiers.run.controller import ControllerProcess
@@ -53,6 +54,8 @@ class PytestWorker(WorkerProcess):
         self._promised: Chunk | None = None  # It has been told that it gets this chunk next.
         self._test_start, self._file_shown = 0.0, ""
         self._test_attempts = 0  # pytest-rerunfailures may start the running test several times.
+        # This is set once the running test has got to the teardown of the session fixtures.
+        self._session_end: m.SessionEnds | None = None
         self._last_test: RoutedTest | None = None
         self._leaked_pids: tuple[int, ...] = ()
         self._start_seconds = self._session_fixture_seconds = 0.0
@@ -217,6 +220,7 @@ class PytestWorker(WorkerProcess):
             case m.WhatNext(orders_seen):
                 self._has_asked = orders_seen == self._orders_sent
             case m.SessionEnds():
+                self._session_end = message
                 self.peaks.count_last_sample()
                 self._enter(self.phase)  # The session fixtures get a time limit of their own.
             case m.ChunkDone(leaks):
@@ -260,6 +264,7 @@ class PytestWorker(WorkerProcess):
                 self._show_file(file)
             self._out.put(Doing(self.name, self._feed.current().test.id, self.labels))
         self._test_attempts += 1
+        self._session_end = None
         self._enter("testing")
 
     def _test_finished(self, finished: m.Finished) -> None:
@@ -356,11 +361,15 @@ class PytestWorker(WorkerProcess):
         if self.timed_out:
             outcome, how = "timed_out", f"timed out at {self.timed_out}"
         cause = f"{'Timeout' if self.timed_out else 'Crashed'}: its worker, {self.name}, {how}"
-        if self.phase == "testing":
+        in_teardown = f"{cause}, in the teardown of session fixtures.\n{self.output}"
+        if self.phase == "testing" and self._session_end:
+            # There is no rerun, as a new worker would lack what earlier tests did to the fixtures.
+            row = self._row_of_death(outcome, f"{in_teardown}\n\n{self._session_end.failure}")
+            self.dispatch.scoreboard.record_attempt(row, reported=False)
+        elif self.phase == "testing":
             self._died_in_test(outcome, cause)
         elif self.phase == "tearing down":
-            message = f"{cause}, in the teardown of session fixtures.\n{self.output}"
-            self._teardown_failed(outcome, message)
+            self._teardown_failed(outcome, in_teardown)
         elif self._last_test or self.phase == "finishing" or not self.slot.chunk:
             when = "as it exited" if self.phase == "finishing" else "between tests"
             after = f", after {self._last_test.test.id}" if self._last_test else ""
@@ -371,11 +380,13 @@ class PytestWorker(WorkerProcess):
         elif not self.dispatch.stopped:  # In a part that has stopped, its tests will be not_run.
             self._died_before_tests(outcome, cause)
 
+    def _row_of_death(self, outcome: Outcome, message: str) -> Row:
+        seconds = self._out.now - self._test_start
+        finished = m.Finished(outcome, message.strip(), self._test_attempts, seconds)
+        return self._row(self._feed.current(), self._test_start, finished)
+
     def _died_in_test(self, outcome: Outcome, cause: str) -> None:
-        routed, seconds = self._feed.current(), self._out.now - self._test_start
-        message = f"{cause}.\n{self.output}".strip()
-        finished = m.Finished(outcome, message, self._test_attempts, seconds)
-        row = self._row(routed, self._test_start, finished)
+        routed, row = self._feed.current(), self._row_of_death(outcome, f"{cause}.\n{self.output}")
         trouble: m.Trouble | None = None
         if SHORT_OF_MEMORY.search(fatal_errors(self.output)):
             trouble = "out_of_memory"

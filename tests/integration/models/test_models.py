@@ -119,11 +119,14 @@ def test_a_suites_models_come_ahead_and_others_on_demand_outside_the_timeout(pro
         "tests/test_a.py",
         """
         import os, pathlib, pytest
+        from concurrent.futures import ThreadPoolExecutor
         @pytest.fixture(scope="session")
         def server(models):
             cache = pathlib.Path(os.environ["HF_HUB_CACHE"])
             assert list(cache.glob("models--org--listed/snapshots/*/model.safetensors"))
-            return models.get(needs={"tools"}, min_len=8192)
+            with ThreadPoolExecutor() as pool:
+                asked = [pool.submit(models.get, needs={"tools"}, min_len=8192) for _ in range(3)]
+            return asked[0].result()
         def test_a(server):
             assert (server.id, server.max_len) == ("org/late", 8192)
             assert (server.path / "model.safetensors").exists()
@@ -132,6 +135,7 @@ def test_a_suites_models_come_ahead_and_others_on_demand_outside_the_timeout(pro
     run = project.run()
     assert_passed(run)
     assert run.result["tiers"][0]["waits"]["fetch"] >= 3
+    assert run.row("test_a")["seconds"] >= 0  # The wait is taken off once, not for each thread.
 
 
 def test_the_tool_lists_fetches_and_verifies(project, hub):

@@ -1,6 +1,14 @@
 """As under pytest, a worker's session fixtures are torn down as part of its last test."""
 
+import os
+import subprocess
+import sys
+from contextlib import closing
+
 import pytest
+
+from nox_tiers.host.processes.link import Link, link_pair
+from nox_tiers.run import messages as m
 
 CONFTEST = """
     import logging, os, pytest
@@ -57,26 +65,70 @@ def test_no_excuse_of_the_last_test_covers_a_session_fixture(project):
     project.declare(
         """
         l2 = Tier("l2")
-        suites = [Suite(name, paths=[f"tests/test_{name}.py"]) for name in ("known", "expected")]
+        names = "known", "expected", "flaky"
+        suites = [Suite(name, paths=[f"tests/test_{name}.py"]) for name in names]
         known = Quarantine("tests/test_known.py", reason="it is known", until="2999-01-01")
         """
     )
     project.write(
         "conftest.py",
         """
-        import pytest
+        import itertools, pytest
+
+        starts = itertools.count()
 
         @pytest.fixture(scope="session", autouse=True)
         def server():
             yield
-            raise RuntimeError("the server died")
+            assert next(starts), "the first server died"
         """,
     )
     project.write("tests/test_known.py", "def test_known(): pass")
     project.write(
         "tests/test_expected.py", "import pytest\n@pytest.mark.xfail\ndef test_expected(): assert 0"
     )
+    project.write(
+        "tests/test_flaky.py", "import pytest\n@pytest.mark.flaky(reruns=1)\ndef test_flaky(): pass"
+    )
     run = project.run()
-    assert run.row("test_expected")["outcome"] == "error"
+    assert run.row("test_expected")["outcome"] == run.row("test_flaky")["outcome"] == "error"
     [fault] = run.result["faults"]
     assert fault["message"].startswith("known on local: tearing down fixtures")
+
+
+def test_a_wrong_guess_leaves_no_fixture_up_if_a_plugin_bypasses_the_teardown_hook(project):
+    """This test plays nox, since only luck would make it split a file at this very moment."""
+    project.write(
+        "conftest.py",
+        """
+        def pytest_runtest_protocol(item, nextitem):
+            if item.name == "test_forked":  # pytest-forked does this after its child has ended.
+                item.session._setupstate.teardown_exact(nextitem)
+                return True
+        """,
+    )
+    ids = [f"test_a.py::test_{name}" for name in ("first", "forked", "guessed")]
+    project.write("test_a.py", "\n".join(f"def {test.split('::')[1]}(): pass" for test in ids))
+    project.write("test_b.py", "def test_other(): pass")
+    first, forked, guessed = (m.Task(test, "test_a.py") for test in ids)
+    other = m.Task("test_b.py::test_other", "test_b.py")
+    run = m.PytestRun(project.root, (), (".",), (), (), (), "part", 1, project.root)
+    ours, theirs = link_pair()
+    link, code = Link(ours), f"import {Link.__module__} as l, nox_tiers.plugin.worker as w"
+    command = [sys.executable, "-c", f"{code}; w.main(l.Link({theirs}), ())"]
+    with subprocess.Popen(command, cwd=project.root, pass_fds=[theirs]), closing(link):
+        os.close(theirs)
+        link.send(m.Work(run, "gw0", alone=True))
+        link.send(m.RunTasks((first, forked), guessed))
+        answers = {
+            m.WhatNext: [m.RunTasks((), other, is_sure=True, ends_chunk=True)],
+            m.ChunkDone: [m.RunTasks((other,), None, is_sure=True, ends_chunk=True)],
+        }
+        outcomes = []
+        while len(outcomes) < 3:
+            message = link.receive().message
+            if isinstance(message, m.Finished):
+                outcomes.append(message.outcome)
+            for answer in answers.pop(type(message), ()):
+                link.send(answer)
+    assert outcomes[-1] == "passed"

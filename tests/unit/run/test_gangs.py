@@ -82,6 +82,13 @@ def test_ranks_get_a_test_only_once_it_is_sure_what_follows_it():
     ] * 2
 
 
+def test_a_gang_is_in_its_test_until_every_rank_has_got_to_the_session_fixtures(gang):
+    gang.hear(0, m.SessionEnds())
+    assert not said(gang)
+    gang.hear(1, m.SessionEnds())
+    assert said(gang) == [m.SessionEnds()]
+
+
 def test_finish_waits_for_the_running_test_and_drops_the_next(gang):
     gang.send(m.Finish(0))
     gang.hear(0, PASSED)

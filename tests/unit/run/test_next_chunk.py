@@ -4,7 +4,7 @@ import pytest
 from support.coordinating import LEAVES, PASSED, Run, only, plan_of
 
 from nox_tiers.host.processes.orders import End, Exited
-from nox_tiers.plan.manifest import Demand
+from nox_tiers.plan.manifest import Demand, Reruns
 from nox_tiers.plan.scheduling.state import Others
 from nox_tiers.run import commands as c
 from nox_tiers.run import events as e
@@ -75,3 +75,14 @@ def test_the_session_fixtures_have_a_time_limit_of_their_own():
     run.says("gw0", m.SessionEnds())
     assert not only(c.Stop, run.waits(1.5))
     assert only(c.Stop, run.waits(1)) == [c.Stop("gw0", End("dump_stacks"))]
+
+
+@pytest.mark.parametrize("failure", ["", "E   assert 1 == 2"])
+def test_a_crash_of_the_session_fixtures_gets_no_rerun_and_hides_no_failure(failure):
+    run = Run(plan_of())
+    run.collects(A, reruns=Reruns(1))
+    run.says("gw0", m.Ready(), m.Started(0), m.SessionEnds(failure), Exited(-11))
+    assert run.outcomes() == [("crashed", 1)]
+    [row] = run.result().tests
+    assert "in the teardown of session fixtures" in row.message
+    assert failure in row.message

@@ -36,6 +36,7 @@ class Ranks(Gang):
         self._imports: dict[int, m.Collecting] = {}
         self._done: dict[int, m.Done] = {}
         self._may_leave: set[int] = set()
+        self._ending_session: set[int] = set()
         self._tasks: deque[m.Task] = deque()
         self._after_chunk: m.Task | None = None
         self._orders_seen = 0
@@ -106,7 +107,11 @@ class Ranks(Gang):
                     self._say(message)
             case m.TornDown(error, last=False):
                 self._say(m.TornDown(f"On {self._members[member].label}:\n{error}", last=False))
-            case m.PluginSummary() | m.SessionEnds() if member == 0:
+            case m.SessionEnds():  # Until all have said so, a rank may still be in the test.
+                self._ending_session.add(member)
+                if len(self._ending_session) == len(self._working):
+                    self._say(m.SessionEnds())
+            case m.PluginSummary() if member == 0:
                 self._say(message)
             case m.StalePreload():
                 self._say(message)
