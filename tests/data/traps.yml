@@ -583,6 +583,35 @@ lazy_object:
   tests: |
     def test_hit_first(): assert m.f() == 1
     def test_hit_second(): assert m.f() == 1
+lazy_through_a_helper:
+  code: |
+    class A:
+        x = None
+        def load(self): self.x = <<1|2>>
+        def start(self): self.load()
+        def started(self):
+            if not self.x: self.start()
+            return self.x
+    a = A()
+    def f(): return a.started()
+  tests: |
+    def test_hit_first(): assert m.f() == 1
+    def test_hit_second(): assert m.f() == 1
+cache_object:
+  code: |
+    from .cache_class import Cache
+    cache = Cache()
+    def compute(): return <<1|2>>
+    def f():
+        if not cache.get(0): cache.set(0, compute())
+        return cache.get(0)
+  tests: |
+    def test_hit_first(): assert m.f() == 1
+    def test_hit_second(): assert m.f() == 1
+  more:
+    eng/cache_class.py: |
+      class Cache(dict):
+          def set(self, key, value): self[key] = value
 cached_child:
   code: |
     import functools, subprocess, sys
@@ -963,6 +992,25 @@ annotation:
     def route(x: typing.Literal[X]): pass
   tests: |
     def test_hit(): assert "[1]" in str(inspect.signature(m.route))
+quoted_annotation:
+  code: |
+    import msgspec
+    class Item(msgspec.Struct):
+        n: <<int|str>>
+    class Order(msgspec.Struct):
+        items: "list[Item]"
+  tests: |
+    import msgspec
+    def test_hit(): assert msgspec.convert({"items": [{"n": 1}]}, m.Order)
+dispatched:
+  code: |
+    import functools
+    @functools.singledispatch
+    def show(x): return 1
+    @show.register
+    def _(x: <<int|float>>): return 2
+    def f(): return show(0.5)
+  reaches_all: true
 comment:
   code: |
     class A:

@@ -3,8 +3,8 @@
 Two things are recorded, besides the digest of the code:
 
 - As a run begins, each loose file gets a digest. A loose file is one that git neither tracks nor
-  ignores, and that is not source code. Tests read such files, but they also write them, so the
-  ones that a run created are ignored when `report` compares it with another run.
+  ignores, and that is not source code. Tests read such files, but they also write them. So when
+  `report` compares two runs, it ignores the loose files that either of them created.
 - As a run begins and ends, one digest covers every file, and another the shell's variables. Only
   --resume compares these. It can be that strict, because it goes on in the same shell and checkout.
   It also requires that each loose file which was there at the start is unchanged.

@@ -29,11 +29,11 @@ class Carrying:
     def __init__(self, outlines: Mapping[str, Outline]) -> None:
         self._outlines, self._modules = outlines, Modules(outlines, ())
         self._earlier: set[Unit] = set()
-        # These are the units that each remembering function has ever led to.
+        # This has all that each remembering function has used so far, also through its callees.
         self._led_to: dict[Unit, set[Unit]] = {}
         # These are the remembering functions, by the names through which code can reach them.
         self._remembering: dict[Name, set[Unit]] = {}
-        self._imported: set[Unit] = set()
+        self._imported: set[Unit] = set()  # These ran in an import, and count for all later tests.
         self._mentions, self._wrapped = cache(self._names_in), cache(self._wrappers)
         self._made_from = cache(self._sources_of)
 

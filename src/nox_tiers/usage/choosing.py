@@ -30,7 +30,7 @@ from nox_tiers.usage.record import (
     indirect,
 )
 
-# These say what was done with a unit that is no function.
+# A reason uses these words for the units that are not functions.
 _DEEDS = {
     OPENED: "reads {path} or names it to a program",
     LISTED: "lists the folder {path}",

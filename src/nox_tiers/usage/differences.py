@@ -85,7 +85,7 @@ def difference_of(usage: Usage, tree: Tree, recorded: str, key: tuple[str, str, 
             reach.note_test_file(path, f"{path} changed")
         elif path not in written and (why := _untraced(path, old, new, before, opened)):
             difference.untraced[path] = why
-        # Other programs may read such a file too. For any other, `sources` say who may need it.
+        # If a test has opened or written the file, a program that a test starts may read it too.
         if path in opened or path in written:
             reach.add_unit((FACTS, STARTS_PROGRAMS), f"{path} changed")
     only_code = set(difference.unloaded) - opened

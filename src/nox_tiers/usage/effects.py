@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import TypeGuard
 
+from nox_tiers.usage.modules import reachable
 from nox_tiers.usage.words import Imports, chain_of, nodes_in
 
 Def = ast.FunctionDef | ast.AsyncFunctionDef
@@ -38,7 +39,7 @@ ON_A_MISS = {"__get__", "__getattr__", "__missing__"}
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.While, ast.Match, ast.With)
 # These make a new object, which nothing else can know yet.
 _FRESH = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
-_FILLS = {"add", "append", "extend", "insert", "put", "setdefault", "update"}
+_FILLS = {"add", "append", "extend", "insert", "put", "set", "setdefault", "store", "update"}
 
 
 def decorator_names(node: Def | ast.ClassDef) -> list[list[str]]:
@@ -63,7 +64,7 @@ class Effects:
         for node in nodes_in(tree):
             if isinstance(node, Def):
                 self._defs.setdefault(node.name, []).append(node)
-        self._stores = cache(_stores)
+        self._stores, self._callees = cache(_stores), cache(self._callees_of)
         self._is_harmless = cache(self._calling_is_harmless)
 
     def are_possible(self, nodes: Iterable[ast.AST], decorators: Iterable[ast.expr] = ()) -> bool:
@@ -153,11 +154,17 @@ class Effects:
             if ".__dict__" in self._stores(function):
                 return True
             read -= {f".{chain[1]}" for node in nodes if (chain := chain_of(node))[:-1] == ["self"]}
-        writers = [function]
-        for place in read:
-            called = self._defs.get(place.lstrip("."), ())
-            writers += [callee for callee in called if callee.name != "__init__"]
+        writers = reachable([function, *self._defs_named(read)], self._callees)
         return any(not read.isdisjoint(self._stores(writer)) for writer in writers)
+
+    def _callees_of(self, function: Def) -> list[Def]:
+        calls = (node for node in nodes_in(function) if isinstance(node, ast.Call))
+        return self._defs_named(_place(call.func) for call in calls)
+
+    def _defs_named(self, places: Iterable[str]) -> list[Def]:
+        """Return this file's functions with these names. `__init__` fills only a new object."""
+        names = {place.lstrip(".") for place in places} - {"__init__"}
+        return [function for name in names for function in self._defs.get(name, ())]
 
     def fills(self, function: Def) -> tuple[str, ...]:
         """Return the top-level names, of any module, that the function binds or stores into."""

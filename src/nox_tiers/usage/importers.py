@@ -15,8 +15,9 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from nox_tiers.project.paths import PathIndex
+from nox_tiers.project.paths import PathIndex, fixed_part, folders_above
 from nox_tiers.usage.imports import module_names_of, names_imported, parse, text_of, with_packages
+from nox_tiers.usage.outlining import is_test_file
 from nox_tiers.usage.record import ANY_NAME
 from nox_tiers.usage.words import LATE_FINDERS, Imports, nodes_in
 
@@ -48,7 +49,7 @@ class Importers:
     def __init__(
         self, root: Path, files: Collection[str], may_guess: Callable[[str], bool]
     ) -> None:
-        """If `may_guess` is true of a file, a name that the file computes may be any module's."""
+        """`may_guess` is true of the files whose computed imports and paths may lead anywhere."""
         self._root, self._files, self._may_guess = root, PathIndex(files), may_guess
         self._mentions, self._users = cache(self._mentions_in), cache(self._users_by_spelling)
 
@@ -57,6 +58,8 @@ class Importers:
         leads: dict[str, Lead] = {}
         asked: set[tuple[str, str]] = set()
         self._spread({file: Lead(file) for file in changed}, leads, asked)
+        for file in changed:
+            self._spread(dict.fromkeys(self._users_of_folders(file), Lead(file)), leads, asked)
         if module := next((file for file in leads if file.endswith(".py")), None):
             doubtful = {file: Lead(leads[module].changed, file) for file in self._doubtful}
             self._spread(doubtful, leads, asked)
@@ -93,6 +96,22 @@ class Importers:
                 word = text.rpartition(".")[2] if kind == "module" else text
                 yield from self._users(word).get((kind, text), ())
 
+    def _users_of_folders(self, file: str) -> Iterator[str]:
+        """Yield the files that name a folder above this one, and so may read or run all in it.
+
+        A folder with tests does not count, and nor does a string in the code under test, since
+        words such as "tests" and "models" are too common.
+        """
+        for folder in folders_above(file):
+            if folder not in self._folders_with_tests:
+                name = posixpath.basename(folder)
+                yield from filter(self._may_guess, self._users(name).get(("file", name), ()))
+
+    @cached_property
+    def _folders_with_tests(self) -> set[str]:
+        tests = filter(is_test_file, self._files.under("."))
+        return {folder for test in tests for folder in folders_above(test)}
+
     def _users_by_spelling(self, name: str) -> dict[tuple[str, str], list[str]]:
         """Return the files that mention this file name or module, by how they spell it."""
         files_per_word = [self._files_by_word.get(word, []) for word in _WORD.findall(name)]
@@ -107,7 +126,8 @@ class Importers:
 
     @cached_property
     def _doubtful(self) -> list[str]:
-        files = {file for word in LATE_FINDERS for file in self._files_by_word.get(word, ())}
+        words = (*LATE_FINDERS, "pytest_plugins")
+        files = {file for word in words for file in self._files_by_word.get(word, ())}
         return sorted(
             file for file in files if self._may_guess(file) and self._mentions(file).is_doubtful
         )
@@ -143,7 +163,7 @@ class Importers:
         imports = Imports(file, tree)
         references: list[str] = []
         files: set[str] = set()
-        is_doubtful = False
+        is_doubtful = any(map(_computes_plugins, nodes_in(tree)))
         for node in nodes_in(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 references += [imported for _, _, imported in names_imported(file, node)]
@@ -155,12 +175,20 @@ class Importers:
         return _Mentions(_by_last_part(references), frozenset(files), is_doubtful)
 
 
+def _computes_plugins(node: ast.AST) -> bool:
+    """Return whether this sets `pytest_plugins` to anything but plain strings."""
+    match node:
+        case ast.Assign(targets=[ast.Name(id="pytest_plugins")], value=value):
+            return any(isinstance(part, ast.Name) for part in ast.walk(value))
+    return False
+
+
 def _names_in_path(text: str) -> Iterator[str]:
     """Yield the file names in a string, which may be a path, a pattern or a command line."""
     for path in (text, *text.split()):
         folder, name = posixpath.split(path.rstrip("/"))
         if "*" in name:
-            yield posixpath.basename(folder)
+            yield from map(posixpath.basename, (folder, fixed_part(path)))
         elif path == text or folder or "." in name:  # This skips the words of a sentence.
             yield name
 

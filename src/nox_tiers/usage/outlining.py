@@ -10,13 +10,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nox_tiers.usage.effects import Def, Effects, decorator_names, is_wrapped
-from nox_tiers.usage.imports import names_imported, parse
+from nox_tiers.usage.imports import names_imported
 from nox_tiers.usage.record import FOR_TYPES, Function, NoticedBy, Outline, Statement
 from nox_tiers.usage.words import Imports, chain_of
 
 # Raise this whenever outlines or recordings come out differently. Earlier recordings then leave no
 # test out, and the next recording makes all outlines anew.
-RULES = 3
+RULES = 4
 
 # pytest, or Python itself, looks these names up, so they matter although no code mentions them.
 _FOUND_BY_PYTEST = re.compile(r"pytest.*|collect_ignore.*|(set_?up|tear_?down).*|__test__", re.I)
@@ -30,13 +30,14 @@ def is_test_file(path: str) -> bool:
 
 def outline_of(path: str, source: bytes) -> Outline | None:
     """Return the file's outline, or None if this Python cannot compile it."""
-    if (tree := parse(source)) is None:
-        return None
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            tree = ast.parse(source, path)
             compile(tree, path, "exec", dont_inherit=True)  # Only this finds a misplaced `await`.
-        return _Outliner(path, tree).outline()
+        # The garbage collector may have warned of something else in the meantime.
+        warns = any(warning.filename == path for warning in warned)
+        return _Outliner(path, tree).outline(warns=warns)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 
@@ -67,9 +68,12 @@ class _Outliner:
         self._docs: dict[str, str] = {}
         self._hooked: list[str] = []
 
-    def outline(self) -> Outline:
+    def outline(self, *, warns: bool) -> Outline:
+        """Pass `warns` if the compiler warns of the file, as it does of a stray backslash."""
         self._docs[""], body = _split(self._tree)
         self._block(body, _Place())
+        if warns:  # Where warnings are errors, the file cannot be imported.
+            self._add(_Place(), ["warning"], (), (), "name")
         texts = [
             (function.body, function.signature, function.doc)
             for function in self._functions.values()
@@ -200,6 +204,8 @@ class _Outliner:
         elif not is_test and self._effects.are_possible((), node.decorator_list):
             reach = "all"
         text = [type(node).__name__, qualified, *node.decorator_list]
+        if any(chain[-1:] == ["register"] for chain in decorator_names(node)):
+            text += signature  # `singledispatch` takes the type from an annotation.
         if self._effects.are_possible(defaults):
             reach, text = "all", [*text, *defaults]
         may_raise = bool(node.decorator_list) or not all(map(_is_literal, evaluated))

@@ -32,7 +32,7 @@ class Table:
         bits = bits_of((self.numbers[test] for test in tests), len(self.numbers))
         for unit in units:
             earlier = self._shared_bits[unit]
-            # Most units can share one number, which is large.
+            # Sharing one int saves memory, since it has a bit for every test.
             self._shared_bits[unit] = earlier | bits if earlier else bits
 
     def packed(self) -> tuple[dict[str, dict[str, int]], list[str]]:
@@ -46,7 +46,7 @@ class Table:
 
 
 def with_indirect(units: Collection[Unit], own: Collection[Unit] = ()) -> Iterator[Unit]:
-    """Yield the units that count for a test, and `indirect` of each that is not its `own` use."""
+    """Yield a test's units, and an `indirect` marker for each that the test did not use itself."""
     yield from units
     yield from (indirect(unit) for unit in units if unit not in own and unit[1] != LOADED)
 
@@ -79,7 +79,7 @@ def add_worker(table: Table, stretches: list[Stretch], tree: Tree) -> None:
             requested = (of_fixture[number] for number in cut.fixtures[1:])
             of_fixture[cut.fixtures[0]] = setting_up.pop().union(*requested)
         elif cut.kind == "fixture is gone" and stretch.own.units:
-            # The test that happens to come last may not use the fixture, and would pass by itself.
+            # A teardown counts for the fixture's users. The test that it ran in may not be one.
             table.add_to_all(users_of_fixture[cut.fixtures[0]], with_indirect(units - for_all))
         elif cut.kind == "test ends" and cut.test in table.numbers:
             for number in cut.fixtures:

@@ -1,4 +1,8 @@
-"""Reads the log of a worker and its descendants, as stretches of work between cuts."""
+"""Reads the log of a worker and its descendants, and divides it into stretches.
+
+A stretch is one step of the worker's work, such as a test or the set-up of a shared fixture. The
+worker ends each with an entry that is called a cut.
+"""
 
 from __future__ import annotations
 
@@ -73,7 +77,7 @@ class Logs:
     """Reads a run's logs, and turns the paths and lines in them into units."""
 
     def __init__(self, tree: Tree, files: Collection[str]) -> None:
-        """Opening a file counts only if it is among `files`. Those that git ignores are not."""
+        """Only opening one of `files` counts as a use. They exclude the files that git ignores."""
         self._tree, self._files = tree, files
         self._folders = {str(folder) for file in files for folder in PurePosixPath(file).parents}
         self._place_of, self._lines = cache(tree.place_of), cache(self._lines_of)
@@ -266,7 +270,8 @@ def _only_finds_fixtures(signature: Unit, readers: Collection[Unit]) -> bool:
     owner, _, function = name.rpartition(".")
     if not (is_test_file(path) and function.startswith("test")):
         return False
-    # Any other top-level code that reads it is found by the function's name. A method has none.
+    # Other top-level code that inspects a test function must mention its name, and is found by
+    # that. A method can be inspected without such a mention.
     return not readers or ((path, LOADED) in readers and not owner)
 
 

@@ -13,6 +13,8 @@ from nox_tiers.usage.record import ANY_NAME, ANY_OWN_NAME
 
 _DOTTED = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
 _LAST_PART = re.compile(r"(?:\S*/)?([\w.-]+)")
+# This matches an annotation in quotes, such as "list[Item]" or "Item | None".
+_QUOTED_TYPE = re.compile(r"[\w.]+ *[\[|][\w.,|\[\] '\"]+")
 _LONGEST_STRING = 120
 _IMPORTERS = {"import_module", "__import__", "importorskip", "run_module", "resolve_name", "locate"}
 # These only find the file of what they are given, and cannot get at its names.
@@ -115,11 +117,14 @@ class Imports:
 
 
 def _of_string(text: str) -> Iterator[str]:
-    """Yield the words of a string, which may name an attribute, a file, or a module's member."""
+    """Yield the words of a string, which may name an attribute, a file, a type or a module."""
     if len(text) > _LONGEST_STRING:
         return
     if text.isidentifier():
         yield text  # It may name a fixture, or a type that is defined later.
+    if _QUOTED_TYPE.fullmatch(text):
+        for name in re.findall(r"[\w.]+", text):
+            yield from _of_string(name)
     if last := _LAST_PART.fullmatch(text):
         yield f".{last[1]}"
     if _DOTTED.fullmatch(text):

@@ -104,12 +104,37 @@ def test_a_command_has_the_tests_that_its_pytest_would_find(running, line, expec
 
 
 @pytest.mark.parametrize(
+    ("line", "files", "expected"),
+    [
+        (".venv/bin/pytest", {}, "a b"),
+        ("sh ci/run.sh", {"ci/run.sh": "pytest tests/b\npytest -x \\\n  tests/a"}, "a b"),
+        ("sh ci/run.sh", {"ci/run.sh": "# Call pytest.\npytest -x \\\n  tests/b"}, "a"),
+        ("sh ci/run.sh", {"ci/run.sh": "cd tests\npytest a"}, "a b"),
+        ("ci/run", {"ci/run": "ci/run || ci/inner", "ci/inner": "pytest tests/a"}, "a b"),
+        ("python run.py", {"run.py": "pytest.main(['tests/a'])"}, "a b"),
+        ("make test", {"Makefile": "test:\n\tpytest tests/a"}, "a b"),
+        ("python tests/b/x.py", {"tests/b/x.py": "import pytest"}, "a"),
+        ("pip install -r dev.txt", {"dev.txt": "pytest"}, "a"),
+    ],
+)
+def test_a_command_has_the_tests_that_its_scripts_run(running, line, files, expected):
+    assert running("tests/a/test_it.py", files, b=f"parts=[Command({line!r})],") == expected
+
+
+@pytest.mark.parametrize(
     ("changed", "files", "expected"),
     [
         ("tests/a/utils.py", {"tests/b/test_it.py": "from tests.b import utils"}, "a"),
         ("tests/a/utils.py", {"tests/b/test_it.py": "from tests.a.utils import f"}, "a b"),
         ("tests/a/utils.py", {"tests/b/test_it.py": "def f():\n  from ..a import utils"}, "a b"),
         ("tests/a/utils.py", {"tests/b/conftest.py": "pytest_plugins = ['a.utils']"}, "a b"),
+        ("tests/a/utils.py", {"tests/b/conftest.py": "pytest_plugins = ['b.utils']"}, "a"),
+        ("tests/a/utils.py", {"tests/b/conftest.py": "pytest_plugins = find()"}, "a b"),
+        ("tests/a/tiny/net/model.py", {"tests/b/test_it.py": "load(A / 'tiny')"}, "a b"),
+        ("tests/a/tiny/model.py", {"tests/b/x.py": "glob('tests/a/tiny/**/*.py')"}, "a b"),
+        ("tests/a/tiny/model.py", {"tests/b/x.py": "import m", "src/m.py": "X = 'tiny'"}, "a"),
+        ("tests/a/test_it.py", {"tests/b/test_it.py": "X = 'a', 'tests'"}, "a"),
+        ("examples/demo.py", {"tests/b/test_it.py": "os.listdir('examples')"}, "b"),
         ("tests/a/utils.py", {"tests/b/__init__.py": "import utils"}, "a b"),
         ("tests/a/utils.py", {"pytest.ini": "[pytest]\naddopts = -p tests.a.utils"}, "a b"),
         ("tests/a/utils.py", {"tests/b/test_it.py": "run('python tests/a/utils.py')"}, "a b"),

@@ -4,6 +4,7 @@ import pytest
 
 from nox_tiers.secrets.hiding import Secrets
 from nox_tiers.usage.outlining import outline_of
+from nox_tiers.usage.reach import Reach
 from nox_tiers.usage.recording_runs import _without_secrets
 
 
@@ -18,6 +19,16 @@ def test_comments_and_formatting_do_not_count():
 @pytest.mark.parametrize("text", ["(", "def f(x): return await x"])
 def test_code_that_does_not_compile_has_no_outline(text):
     assert outline(text) is None
+
+
+@pytest.mark.parametrize("body", [r'"""Return \sum x."""', r'return "\d"', "return x is 1"])
+def test_a_new_warning_of_the_compiler_may_break_the_import(body):
+    def may_not_import(body):
+        reach = Reach({"m.py": outline("def f(x): pass")}, ["m.py"], ())
+        reach.follow({"m.py": outline(f"def f(x): {body}")}, [])
+        return list(reach.may_not_import)
+
+    assert (may_not_import(body), may_not_import("return x")) == (["m.py"], [])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -27,12 +28,15 @@ from nox_tiers.project.paths import (
 )
 from nox_tiers.project.pytest_settings import SETTINGS_FILES, PytestSettings
 from nox_tiers.project.specs import EnvironmentSpec
+from nox_tiers.usage.modules import reachable
 from nox_tiers.usage.outlining import is_test_file
 
 SETTINGS = ("noxfile.py", *SETTINGS_FILES)
 _TEST_FOLDERS = frozenset({"test", "tests", "testing"})
 _WORD = re.compile(r"[^\s'\"=;&|<>()]+")
 _MODULE = re.compile(r"(?<!\S)-[mp] *(\w[\w.]*)")  # This matches `python -m x` and `pytest -p x`.
+_PYTEST = re.compile(r"(?<![\w.-])pytest(?![\w-])")
+_SCRIPT_SUFFIXES = ("", ".sh", ".bash", ".py")
 
 
 class OwnPaths:
@@ -59,8 +63,9 @@ class OwnPaths:
     def code(self, job: Job) -> list[str]:
         """Return the paths of the job's tests and conftests, and of all that it names."""
         tests, named = self.tests(job), list(named_by_scripts(job))
-        for part in filter(self._calls_pytest_without_paths, job.parts):
-            named += self.default_tests(part.cwd)
+        for part in job.parts:
+            if part.command:
+                named += self._tests_run_by(part.command.run, part.cwd)
         # A command may call pytest itself, so the conftests above any path that it names count.
         given_to_pytest = [*tests, *(path for path in named if not path.startswith("**/"))]
         for part in job.parts:
@@ -75,18 +80,32 @@ class OwnPaths:
         return [path for path in paths if not path.startswith("!")]
 
     def configuration(self, job: Job) -> Iterator[str]:
-        """Yield the job's settings, what its `setup` names, and the data that its options name."""
+        """Yield the files that all the job's tests run with: settings, `setup` and named data."""
         yield from sorted(settings_for([*self.tests(job), job.suite.cwd or "."]))
         yield from _paths_in(" ".join(job.suite.setup), job.suite.cwd or ".")
         for part in job.parts:
             paths = _paths_in(self._arguments_and_variables(part), part.cwd)
             yield from (path for path in paths if not path.endswith(".py"))
 
-    def _calls_pytest_without_paths(self, part: Part) -> bool:
-        if not part.command or "pytest" not in part.command.run.split():
-            return False
-        paths = _paths_in(part.command.run, part.cwd)
-        return not any(is_for_tests(file) for path in paths for file in self.files.under(path))
+    def _tests_run_by(self, command: str, cwd: str) -> Iterator[str]:
+        """Yield the tests that pytest may run for a command, or for the scripts that it runs."""
+        lines = reachable([command], lambda line: self._lines_of_scripts(line, cwd))
+        for line in sorted(filter(_PYTEST.search, lines)):
+            paths = list(filter(self._has_tests, _paths_in(line, cwd)))
+            yield from paths or self.default_tests(cwd)
+
+    def _has_tests(self, path: str) -> bool:
+        return any(map(is_for_tests, self.files.under(path)))
+
+    def _lines_of_scripts(self, line: str, cwd: str) -> Iterator[str]:
+        """Yield the lines of each script that a command line names. `make` names the Makefile."""
+        for path in _paths_in(re.sub(r"\bmake\b", "Makefile", line), cwd):
+            suffix = Path(path).suffix
+            is_test_code = suffix == ".py" and is_for_tests(path)
+            if suffix in _SCRIPT_SUFFIXES and path in self.files and not is_test_code:
+                with suppress(OSError, ValueError):  # The file is gone, or is not text.
+                    text = (self._root / path).read_text("utf-8").replace("\\\n", " ")
+                    yield from re.sub(r"(?m)^\s*#.*", "", text).splitlines()
 
     def _arguments_and_variables(self, part: Part) -> str:
         arguments = [] if part.command else [*self._settings(part.cwd).addopts, *part.args]

@@ -82,7 +82,7 @@ class Ownership:
     def __init__(
         self, project: Project, root: Path | None = None, has_machines: HasMachines | None = None
     ) -> None:
-        """In a build, a suite settles nothing unless its group `has_machines` to run it."""
+        """In a build, `has_machines` says which groups run. Other groups' suites settle no file."""
         self._has_machines = has_machines or (lambda _: True)
         self._project, self._root = project, root or project.root
         self._paths = OwnPaths(self._root)
@@ -116,7 +116,7 @@ class Ownership:
         if reason := self.why_whole(job, files):
             return reason
         # The record shows which tests opened a file, but not whether something was built from it.
-        # It is trusted only for the tests' own data, which nothing is built from.
+        # So data that no suite claims runs every test, unless it lies among the tests.
         if unclaimed := self._running_everything(job.tier, files):
             mandatory = (other for other in self.jobs_of(job.tier.name) if not other.optional)
             tests = [path for other in mandatory for path in self._paths.tests(other)]
@@ -144,10 +144,11 @@ class Ownership:
     def own_changes(
         self, tier: str, jobs: Sequence[Job], files: PathIndex
     ) -> Iterator[tuple[Job, str, Lead]]:
-        """Yield each job with an own file that changed or leads to a change, that file, and how.
+        """Yield each job whose own files have changed, or import a file that has.
 
-        Only changes to tests' files, to sessions/ and to ignored modules are followed to their
-        importers. Who needs the code under test is for `sources` to say.
+        With the job come the first such file of its own, and the change that this leads to.
+        Imports are followed only to tests' files, sessions/ and ignored modules. For the code
+        under test, `sources` decide which jobs run.
         """
         followed = {file for file in files.under(".") if self._is_among_tests(file)}
         followed.update(self._declaring_files.intersection(files.under("sessions")))

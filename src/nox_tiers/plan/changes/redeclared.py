@@ -49,8 +49,8 @@ def redeclared(project: Project, root: Path, base: str, files: Sequence[str]) ->
             old, new = _statements(Path(scratch, file)), _statements(root / file)
             if not (old and new):
                 continue
-            # Code may matter although no declaration shows it, as a nox session that a command
-            # calls does. So a changed function, or an edit that explains nothing, runs everything.
+            # A command may call code in sessions/, such as a nox session. So everything runs if a
+            # function or class has changed, or if the code has changed and no declaration has.
             if _definitions(old) != _definitions(new) or (old != new and not suites):
                 return dict.fromkeys(project.suites, f"{file} changed in more than declarations")
     return dict.fromkeys(suites, "its declaration changed, or one that it depends on")
@@ -103,7 +103,7 @@ def _describe_suites(folder: Path) -> dict[str, list[str]]:
 
 
 def _all_that_a_recipe_may_use(folder: Path) -> dict[str, object]:
-    """Return all code and data in sessions/, but for declarations of anything other than models."""
+    """Return the code and data in sessions/, without the declarations of suites and the like."""
     contents: dict[str, object] = {}
     for file in sorted((folder / "sessions").rglob("*")):
         name = file.relative_to(folder).as_posix()

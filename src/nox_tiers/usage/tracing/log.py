@@ -21,8 +21,9 @@ SPOILT = ".spoilt"  # A folder with this suffix says that some entry was lost.
 
 # An entry is a pid, one of these kinds, and further fields. Tabs separate them, and a NUL ends the
 # entry. A process's first entry has its parent's pid, and the digests of its command line.
-LEADS, STARTED, FORKED = "leads", "started", "forked"
-DEFINED, USED, CUT = "d", "u", "cut"
+LEADS, STARTED, FORKED = "leads", "started", "forked"  # The process that leads is the worker.
+DEFINED, USED = "d", "u"  # The first gives a thing a number, by which the second refers to it.
+CUT = "cut"  # One stretch of the worker's work, such as a test, ends here.
 
 # These are the kinds of thing that can be used. Each comes with a line number and a text, which is
 # mostly a path.

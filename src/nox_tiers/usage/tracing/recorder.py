@@ -53,7 +53,7 @@ def start() -> Recorder | None:
 
 
 class Recorder:
-    """Logs each thing that this process uses, once for each caller between two cuts."""
+    """Logs each function or file that this process uses, once for each caller in each test."""
 
     def __init__(self, path: str) -> None:
         with open(f"{path.rpartition('/')[0]}/{log.PACKAGES}", "rb") as file:
@@ -152,8 +152,8 @@ class Recorder:
                     self._log.use((log.LIBRARY, 0, home), None)
             return None
         if path.startswith("<"):
-            # The code of `python -c` is logged, as it has no file to read later. But the line with
-            # which multiprocessing starts a process uses nothing by itself.
+            # Of code that has no file, only that of `python -c` is logged, since it may use any
+            # name. multiprocessing starts its processes with `-c` too, but that line uses none.
             is_main = code.co_name == "<module>" and names.get("__name__") == "__main__"
             is_own = is_main and not home and "multiprocessing." not in " ".join(code.co_names[:1])
             return (CODE, 0, path) if is_own else None
