@@ -60,7 +60,9 @@ def oldest(session):
     """Test on the oldest libraries that pyproject.toml allows"""
     floors = [line for line in metadata.requires("nox-tiers") if "extra ==" not in line]
     pins = [line.replace(">=", "==") for line in floors]
-    session.install("-e", ".", *pins, "pytest-cov", "hypothesis", "check-jsonschema")
+    session.install(
+        "-e", ".", *pins, "pytest-cov", "pytest-timeout", "hypothesis", "check-jsonschema"
+    )
     session.run("pytest", "-n", "4", "-q", *(session.posargs or BROAD_TESTS))
 
 

@@ -184,6 +184,11 @@ class TaskLoop:
     def _session_ends(self) -> None:
         """Keep the teardown of the session fixtures out of the last test's time and its leaks."""
         self._outcomes.stop_clock()
+        item = self._current
+        assert item
+        # A pytest-timeout mark covers the session fixtures only if it would under plain pytest.
+        if item.get_closest_marker("timeout") and item is not item.session.items[-1]:
+            getattr(item.config.hook, "pytest_timeout_cancel_timer", lambda item: None)(item=item)
         self._leaks = self._process.leaks.find()
         self._process.send(messages.SessionEnds(self._outcomes.failure_so_far()))
 

@@ -132,3 +132,25 @@ def test_a_wrong_guess_leaves_no_fixture_up_if_a_plugin_bypasses_the_teardown_ho
             for answer in answers.pop(type(message), ()):
                 link.send(answer)
     assert outcomes[-1] == "passed"
+
+
+def test_a_timeout_mark_ends_before_the_session_fixtures_unless_pytest_would_end_with_it(project):
+    project.declare('l2 = Tier("l2")')
+    project.write(
+        "conftest.py",
+        """
+        import pathlib, signal, pytest
+
+        @pytest.fixture(scope="session", autouse=True)
+        def server(request):
+            name = request._pyfuncitem.name
+            yield
+            if signal.getitimer(signal.ITIMER_REAL)[0]:
+                pathlib.Path(f"timed-{name}").touch()
+        """,
+    )
+    test = "import pytest\n@pytest.mark.timeout(600)\n@pytest.mark.devices({})\ndef test_{}(): pass"
+    project.write("tests/test_a.py", test.format(0, "first"))
+    project.write("tests/test_b.py", test.format(1, "last"))
+    assert project.run().returncode == 0
+    assert [file.name for file in project.root.glob("timed-*")] == ["timed-test_last"]
