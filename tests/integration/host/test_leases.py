@@ -108,6 +108,8 @@ def test_a_ledger_that_breaks_during_a_run_ends_it_as_a_machine_fault(host):
     """
     write(host, "tests/test_a.py", breaking)
     write(host, "tests/test_b.py", "def test_b(): pass")
+    # Each file needs a worker of its own, and so a lease.
+    host.declare('l2 = Tier("l2")\ns = Suite("s", paths=["tests"], isolate="file")')
     run = host.run()
     assert (run.returncode, run.outcomes) == (75, {"test_a": "passed", "test_b": "not_run"})
     assert "cannot keep device leases" in run.output
