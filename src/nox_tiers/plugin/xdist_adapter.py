@@ -166,9 +166,20 @@ def remember_path() -> None:
     _path_at_start[:] = sys.path
 
 
+class _PatientGateway(gateway_base.WorkerGateway):
+    """A worker's end of the connection, which lets pytest finish after the controller hangs up.
+
+    execnet would interrupt it after five seconds, as a plugin's upload may well take. nox has time
+    limits of its own.
+    """
+
+    def _terminate_execution(self) -> None:
+        self._execpool.trigger_shutdown()
+
+
 def serve(name: str, files: Sequence[int]) -> None:
     """Act as an xdist worker until the controller closes the connection."""
-    gateway_base.serve(_Pipes(files), f"{name}-worker")
+    _PatientGateway(_Pipes(files), f"{name}-worker", _startcount=2).serve()
 
 
 class Reporting:

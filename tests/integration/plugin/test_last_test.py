@@ -154,3 +154,21 @@ def test_a_timeout_mark_ends_before_the_session_fixtures_unless_pytest_would_end
     project.write("tests/test_b.py", test.format(1, "last"))
     assert project.run().returncode == 0
     assert [file.name for file in project.root.glob("timed-*")] == ["timed-test_last"]
+
+
+def test_a_worker_may_take_longer_to_end_than_execnet_allows(project):
+    project.declare('l2 = Tier("l2")')
+    project.write(
+        "conftest.py",
+        """
+        import pathlib, time
+
+        def pytest_unconfigure(config):
+            if hasattr(config, "workerinput"):
+                time.sleep(5.5)
+                pathlib.Path("uploaded").touch()
+        """,
+    )
+    project.write("tests/test_a.py", "def test_a(): pass\ndef test_b(): pass")
+    assert project.run().returncode == 0
+    assert (project.root / "uploaded").exists()
