@@ -38,6 +38,7 @@ _UNKILLABLE_SECONDS = 15.0  # how long to wait for a process that was told to en
 # After that order, how long to wait for a keeper that the template has not forked yet.
 _FORK_SECONDS = 1.0
 _TAIL_BYTES = 60_000
+_PROMPT_READS = 4  # how many reads after sending a message are never put off
 
 
 class _AsyncLink:
@@ -54,6 +55,7 @@ class _AsyncLink:
         self._loop = asyncio.get_running_loop()
         self.open = True
         self._read_at = 0.0
+        self._reads_since_sending = 0
         self._listen()
 
     def _listen(self) -> None:
@@ -63,7 +65,9 @@ class _AsyncLink:
     def _readable(self) -> None:
         before, self._read_at = self._read_at, self._loop.time()
         streaming = self.drain() > 2 or self._read_at - before < STREAM_SECONDS
-        if streaming and self.open:
+        self._reads_since_sending += 1
+        # Just after we have spoken, the other end is likely to wait for a further answer.
+        if streaming and self.open and self._reads_since_sending > _PROMPT_READS:
             self._loop.remove_reader(self._link.socket.fileno())
             self._loop.call_later(BULK_SECONDS, self._listen)
 
@@ -80,6 +84,7 @@ class _AsyncLink:
 
     def send(self, message: object, files: Sequence[int] = ()) -> None:
         """Queue a message. The caller gives up `files`, which are closed once they are sent."""
+        self._reads_since_sending = 0
         self._outbox.append((memoryview(encode(message, files)), list(files)))
         if not self.open:
             self._drop_outbox()
