@@ -84,8 +84,10 @@ class Run:
         if self._fill in self._plots.values() and not os.geteuid() and not subprocess.call(mount):
             self._disk = self.out.parent
             cleanup.callback(subprocess.call, ["umount", "--lazy", self._disk])
+        arguments = ["--out", self.out, f"--reruns={self.reruns}"]
+        # Only a cold nox is the ancestor of its workers, and no other process may be killed.
         self._running = project.start(
-            self.name, "--out", self.out, f"--reruns={self.reruns}", env={"CHAOS_RUN": self.name}
+            self.name, *arguments, env={"CHAOS_RUN": self.name}, cold=True
         )
         self._nox = psutil.Process(self._running.process.pid)
 

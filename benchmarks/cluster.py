@@ -70,7 +70,7 @@ def overhead(cluster, _options):
         srun = f"cd {shlex.quote(str(project.root))} && srun --gres=gpu:h100:4 -c 8 env {NOX} -s l2"
         ssh = [str(cluster.folder / "bin" / "ssh"), "login", srun]
         starts = {
-            "--on": lambda: project.start("l2", "--on", "lab"),
+            "--on": lambda: project.start("l2", "--on", "lab", cold=True),
             "srun": lambda: Running(ssh, project, None, {}),
         }
         timed(starts["--on"])
@@ -88,7 +88,7 @@ def tier(cluster, _options):
             tests = f"@pytest.mark.parametrize('t', {times})\ndef test_sleeps(t): time.sleep(t)"
             project.write(f"tests/test_{file}.py", f"import time, pytest\n{tests}")
         for name in ("first run", "with timings", "with timings"):
-            seconds, run = timed(lambda: project.start("l2", "--on", "lab"))
+            seconds, run = timed(lambda: project.start("l2", "--on", "lab", cold=True))
             on_the_clock = run.result["tiers"][0]["seconds"]
             bound = work / 8
             print(
@@ -103,7 +103,7 @@ def many(cluster, _options):
         for file in range(200):
             project.write(f"tests/test_{file}.py", "def test_a(): pass")
         cluster.run("scontrol", "setdebugflags", "+Protocol")
-        seconds, run = timed(lambda: project.start("l2", "--on", "lab"))
+        seconds, run = timed(lambda: project.start("l2", "--on", "lab", cold=True))
         print(f"{len(run.rows)} tests in {len(run.result['runs'])} jobs took {seconds:.0f} s")
     log = (cluster.folder / "log" / "slurmctld.log").read_text()
     asked = re.findall(r"T(\d+):(\d+):([\d.]+)\].*REQUEST_JOB_INFO", log)
@@ -142,7 +142,7 @@ class Round:
 
     def play(self):
         """Return what went wrong."""
-        running = self.project.start("l2", "--on", "lab")
+        running = self.project.start("l2", "--on", "lab", cold=True)
         for _ in range(self.chance.choice([1, 1, 2])):
             wait_until(lambda: self.cluster.jobs("RUNNING") or running.process.poll() is not None)
             time.sleep(self.chance.uniform(0, 3))
