@@ -85,6 +85,7 @@ def survey(
     jobs: Sequence[Job] | None = None,
     *,
     imagined: Machine | None = None,
+    router: Router | None = None,
 ) -> Survey:
     """Collect and route the tests of `jobs`, or of every job. No test is run.
 
@@ -92,7 +93,7 @@ def survey(
     no hardware group, tests are fitted to `imagined`, or else to this machine.
     """
     keys = None if jobs is None else {job.key for job in jobs}
-    router = Router(project, request.pytest_args)
+    router = router or Router(project, request.pytest_args)
     tiers = project.tiers if jobs is None else dict.fromkeys(job.tier.name for job in jobs)
     wanted = []
     for tier in tiers:

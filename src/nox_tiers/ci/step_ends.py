@@ -31,7 +31,7 @@ class StepFate(Enum):
     TESTS_FAILED = "failed", "failed: {}"
     RAW_STEP_FAILED = "failed", "failed"
     BAD_INPUT = "failed", "could not start, since {}"
-    NARROWED = "failed", "ran only some of its tests, since -k, -m or paths narrowed the run"
+    NARROWED = "failed", "ran only some of its tests, since its command line narrowed the run"
     BAD_MACHINE = "lost", "could not start, since {}"
     CUT_SHORT = "lost", "stopped before its end: {}"
     NO_RESULT = "lost", "left no result: its machine was lost, or the job failed before nox started"
@@ -117,7 +117,7 @@ class _Evidence:
 
     def _add_run(self, run: Run, result: Result) -> None:
         jobs = {JobKey(job.tier, job.suite, job.hardware) for job in run.info.jobs}
-        if run.info.is_narrowed_by_user:
+        if not run.info.has_whole_jobs:
             self._narrowed |= jobs
             return
         if not run.info.named_hardware:  # The machine may have been unable to run some jobs.

@@ -20,6 +20,7 @@ from nox_tiers.host.inventory import find_machine
 from nox_tiers.host.machine import Machine
 from nox_tiers.plan import fit
 from nox_tiers.plan.job import Request
+from nox_tiers.plan.selecting import Router
 from nox_tiers.storage import to_json
 from nox_tiers.terminal_text import one_line, show, table
 
@@ -48,7 +49,9 @@ def main(call: Call) -> int:
     plan = prepare(call.project, request, machine)
     # Collection must not be pointed at imagined GPUs on a machine whose devices are real.
     collecting_on = machine if here.declared else here
-    surveyed = survey(call.project, collecting_on, request, plan.jobs, imagined=machine)
+    surveyed = survey(
+        call.project, collecting_on, request, plan.jobs, imagined=machine, router=Router.of(plan)
+    )
     facts = facts_of(Prediction(plan, surveyed))
     show(to_json(facts, indent=1) if given.json else "\n".join(plan_lines(facts, call.prefix)))
     return int(any(job["errors"] for job in facts["jobs"]))

@@ -164,7 +164,7 @@ def _of_folders(project: Project, options: argparse.Namespace) -> tuple[Result, 
     for tier in options.tier:
         check_name("--tier", tier, project.tiers)
     runs_info = (run.info for result in results for run in result.runs)
-    whole_runs = [info for info in runs_info if not info.is_narrowed_by_user]
+    whole_runs = [info for info in runs_info if info.has_whole_jobs]
     plan = _expected_of(project, whole_runs, options)
     # A single run that is shown again keeps its own verdict. But runs that are pieces of a tier
     # are taken to stand for all of it, so the other pieces are expected too.

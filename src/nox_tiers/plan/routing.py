@@ -10,7 +10,7 @@ cannot know that, both run the test.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -60,6 +60,10 @@ class Routing:
     demands: dict[str, Demand] = field(default_factory=dict)
     # An included suite or another size runs these tests instead.
     passed_on: dict[str, Job] = field(default_factory=dict)
+    # For each smaller size, these are the tests left to it that no mark skips or xfails here.
+    left_to: dict[str, list[str]] = field(default_factory=dict)
+    # If the suite has other sizes, these are the tests that a mark skips or xfails in this one.
+    excused: list[str] = field(default_factory=list)
     misfits: set[str] = field(default_factory=set)  # These tests are errors, as they fit no size.
     modelless: set[str] = field(default_factory=set)  # These are errors, as no model suits them.
     in_other_sizes: int = 0  # Other sizes run this many tests, not counting skipped ones.
@@ -85,11 +89,13 @@ def route(
     sizes: Sequence[tuple[Job, Manifest]] = (),
     included: Sequence[tuple[Job, Routing]] = (),
     included_elsewhere: Sequence[tuple[Job, Manifest]] = (),
+    only_skips: Callable[[Job, str], bool] = lambda job, test_id: False,
 ) -> Routing:
     """Sort a part's tests into those that run here, those that cannot, and those of other jobs.
 
     `sizes` has what the suite's other sizes collected. `included` has what its included suites run
     on the same hardware group, and `included_elsewhere` what they collected for other groups.
+    `only_skips` tells from the timings whether a test has skipped whenever a job ran it.
     """
     job = placement.job
     this_size = _Size(job, manifest.tests, models)
@@ -124,6 +130,11 @@ def route(
         size, fitted = _choose_size(test.identity, alike, devices_here)
         if fitted.problem:  # None of those can run it, so any size that can will have to do.
             size, fitted = _choose_size(test.identity, selecting, devices_here)
+        is_left_to_smaller = size_of(size.job) < size_of(job) and not test.is_excused
+        if is_left_to_smaller and test.demand is None and only_skips(size.job, test.id):
+            # It skips itself there as it runs, perhaps for want of devices. So both sizes run it.
+            own_fit = _choose_size(test.identity, [this_size], devices_here)
+            size, fitted = (size, fitted) if own_fit[1].problem else own_fit
         for owner, theirs in of_included.get(test.identity, ()):
             if fitted.problem or (_stands_in(theirs, test) and _may_rely_on(owner, job)):
                 taken.setdefault(test.identity, owner)
@@ -133,7 +144,11 @@ def route(
             routing.passed_on[test.id] = taken.get(test.identity, size.job)
             if test.identity not in taken and not test.skipped:
                 routing.in_other_sizes += 1
+                if is_left_to_smaller:
+                    routing.left_to.setdefault(size.job.hardware.name, []).append(test.id)
             continue
+        if sizes and test.is_excused:
+            routing.excused.append(test.id)
         routing.demands[test.id] = fitted.demand
         if placement.unavailable:
             known_outcomes.append(KnownOutcome(test.id, "unavailable", placement.unavailable))

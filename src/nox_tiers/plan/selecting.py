@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from nox_tiers.digests import digest
 from nox_tiers.plan.all_devices import seen_at_collection, widen_known_tests
 from nox_tiers.plan.distributed import with_distributed_demands
-from nox_tiers.plan.estimates import Estimates
+from nox_tiers.plan.estimates import Estimates, by_group
 from nox_tiers.plan.job import Job, Part, Placement
 from nox_tiers.plan.learned_demands import setting_as_declared, setting_here, with_learned_claims
 from nox_tiers.plan.manifest import KnownOutcome, Manifest
@@ -55,9 +55,21 @@ class Router:
     of its own. An included suite on the same group counts only if it is in this run.
     """
 
-    def __init__(self, project: Project, pytest_args: Sequence[str]) -> None:
+    def __init__(
+        self,
+        project: Project,
+        pytest_args: Sequence[str],
+        estimates: Callable[[str], Estimates] | None = None,
+    ) -> None:
         self._project, self._pytest_args = project, pytest_args
+        self._estimates = estimates or by_group()
         self._jobs: dict[str, dict[str, list[Job]]] = {}
+
+    @classmethod
+    def of(cls, plan: Plan) -> Router:
+        is_shard = plan.request.shard.total > 1  # All shards must route alike.
+        estimates = plan.shard_estimates if is_shard else plan.estimates
+        return cls(plan.project, plan.request.pytest_args, estimates)
 
     def jobs_by_suite(self, tier: str) -> dict[str, list[Job]]:
         if tier not in self._jobs:
@@ -103,6 +115,7 @@ class Router:
             sizes=sizes,
             included=included,
             included_elsewhere=included_elsewhere,
+            only_skips=lambda job, test_id: self._estimates(job.hardware.name).only_skips(test_id),
         )
 
 

@@ -19,7 +19,7 @@ from nox_tiers.plan.placing import prerequisites
 from nox_tiers.plan.resolving import every_job_of, suites_of, with_included
 from nox_tiers.project.paths import slug
 from nox_tiers.project.specs import HardwareSpec, Project
-from nox_tiers.project.step_keys import dependencies_of, key_of, named_by
+from nox_tiers.project.step_keys import dependencies_of, excuses_of, key_of, named_by
 
 
 @dataclass(eq=False)
@@ -96,7 +96,12 @@ def _as_steps(project: Project, jobs_of_tier: Sequence[Job]) -> list[JobStep]:
         (job.suite.name, job.hardware.name): job for job in jobs_of_tier if not job.suite.matrix
     }
     member_names = {name: with_included(name, suites) for name in suites}
-    included = {(member, group) for suite, group in jobs for member in member_names[suite][1:]}
+    included = {
+        (member, group)
+        for (suite, group), job in jobs.items()
+        for member in member_names[suite][1:]
+        if (member, group) in jobs and _can_answer_for(job, jobs[member, group])
+    }
     steps = []
     for (suite, group), job in jobs.items():
         members = [jobs[name, group] for name in member_names[suite] if (name, group) in jobs]
@@ -105,6 +110,15 @@ def _as_steps(project: Project, jobs_of_tier: Sequence[Job]) -> list[JobStep]:
             steps.append(JobStep(job, members))
     _link(project, steps)
     return steps
+
+
+def _can_answer_for(includer: Job, included: Job) -> bool:
+    """Return whether an included suite may go without a step of its own.
+
+    It may not if the includer's step can be skipped, or can fail softly, where its own could not.
+    But if the includer has no tests, its `step=` can only be meant for the suites that it includes.
+    """
+    return not includer.parts or excuses_of(includer.step) in ({}, excuses_of(included.step))
 
 
 def _link(project: Project, steps: Sequence[JobStep]) -> None:

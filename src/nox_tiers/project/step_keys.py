@@ -28,6 +28,11 @@ def is_conditional(step: Mapping[str, Any]) -> bool:
     return any(step.get(name) for name in _CONDITIONS)
 
 
+def excuses_of(step: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys by which a build may pass although the step has not."""
+    return {name: step[name] for name in (*_CONDITIONS, "soft_fail") if step.get(name)}
+
+
 def may_fail(step: Mapping[str, Any]) -> bool:
     """Return whether the step's soft_fail covers the exit status 1, which failing tests give."""
     soft = step.get("soft_fail")

@@ -19,6 +19,7 @@ from nox_tiers.results import agreement
 from nox_tiers.results.coverage_floors import FLOOR_WAITS, judge_joined_floors
 from nox_tiers.results.result import Fault, PartKey, Result, Row, Run, RunInfo
 from nox_tiers.results.rows import Rows, are_side_by_side, covers_shard
+from nox_tiers.results.sizes import tests_that_no_size_ran
 from nox_tiers.results.verdict import judge
 from nox_tiers.wording import listing
 
@@ -56,6 +57,8 @@ def merge(
     rows = [carried(row) if row.run in repeated else row for row in _rows_of(with_rows)]
     notes = [note for result in latest for note in result.notes]
     is_build = held_suites is not None
+    if not all_faults:
+        all_faults += tests_that_no_size_ran(runs, rows)
     if not all_faults and (len(runs) > 1 or is_build):
         notes = [note for note in notes if note != FLOOR_WAITS]
         for finding in judge_joined_floors(runs, rows, held_suites or ()):

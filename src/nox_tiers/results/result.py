@@ -22,6 +22,9 @@ Activity = Literal["collect", "spare", "start", "run", "install", "setup", "fetc
 # Only these activities count against a budget.
 ON_THE_CLOCK: frozenset[Activity] = frozenset({"collect", "start", "run"})
 
+# These options of pytest's leave tests out, as -k and -m do.
+_DESELECTING = frozenset({"--deselect", "--ignore", "--ignore-glob"})
+
 PartKey = tuple[str, str, str, int]  # The tier, the suite, the hardware group and the part's index.
 RowKey = tuple[str, str, str, str, int]  # A test's id, followed by its PartKey.
 
@@ -227,6 +230,12 @@ class RunInfo:
         return bool(self.paths or self.filters)
 
     @property
+    def has_whole_jobs(self) -> bool:
+        """Whether its command line left no test out, so that it may stand for a declared job."""
+        options = (word.partition("=")[0] for word in self.pytest_args)
+        return not self.is_narrowed_by_user and _DESELECTING.isdisjoint(options)
+
+    @property
     def is_narrowed(self) -> bool:
         """Whether a test may have run without the tests that come before it in a plain run."""
         # A build's step and a resumed run keep to a selection that was made before they began.
@@ -262,6 +271,10 @@ class Selected:
     by_usage: ByUsage | None = None
     installed: Installed | None = None
     started_over: bool = False  # It was collected again, as early workers may have disturbed it.
+    # For each smaller size of the suite, these are the tests that the part expects it to run.
+    left_to: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # If the suite has several sizes, these are the part's tests that a mark skips or xfails.
+    excused: tuple[str, ...] = ()
 
     @property
     def held(self) -> tuple[str, ...]:

@@ -145,7 +145,7 @@ class Coordinator:
 
     def _start_jobs(self) -> None:
         plan, tasks = self._shared.plan, self._shared.tasks
-        router = Router(plan.project, plan.request.pytest_args)
+        router = Router.of(plan)
         if plan.probes is None:  # A run with probes only wants manifests, and routes no test.
             collecting = {
                 part.scoreboard.key: part.collection

@@ -134,6 +134,8 @@ class PartRun:
             by_usage=share.by_usage,
             installed=manifest.installed,
             started_over=self.collection.has_started_over,
+            left_to={size: tuple(ids) for size, ids in routing.left_to.items()},
+            excused=tuple(routing.excused),
         )
         scoreboard.expect(selected, manifest.maxfail)
         self._shared.out.put(Verbosity(scoreboard.key, manifest.verbosity))

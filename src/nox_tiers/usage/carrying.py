@@ -33,7 +33,8 @@ class Carrying:
         self._led_to: dict[Unit, set[Unit]] = {}
         # These are the remembering functions, by the names through which code can reach them.
         self._remembering: dict[Name, set[Unit]] = {}
-        self._imported: set[Unit] = set()  # These ran in an import, and count for all later tests.
+        # These ran in an import, or are files that a library read. They count for all later tests.
+        self._lasting: set[Unit] = set()
         self._mentions, self._wrapped = cache(self._names_in), cache(self._wrappers)
         self._made_from = cache(self._sources_of)
 
@@ -67,8 +68,8 @@ class Carrying:
             return used
         # A module is imported only once, and may keep what its `__getattr__` has found.
         once = [unit for unit in fresh if unit[1] in (LOADED, "__getattr__")]
-        self._imported |= self._with_cached(reachable(once, callees))
-        return self._with_cached(used) | self._imported
+        self._lasting |= self._with_cached(reachable(once, callees)) | trace.kept
+        return self._with_cached(used) | self._lasting
 
     def _callees_in(self, called: _Graph, loose_units: set[Unit]) -> Callable[[Unit], set[Unit]]:
         """Return a function that gives the units which a unit may have called.

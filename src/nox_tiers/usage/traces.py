@@ -53,6 +53,7 @@ class Trace:
     loose: set[Unit] = field(default_factory=set)  # Some callers of these units are unknown.
     # A compiler read these functions, and may never call them.
     compiled: set[Unit] = field(default_factory=set)
+    kept: set[Unit] = field(default_factory=set)  # A library may have these files in its cache.
     starters: set[Unit] = field(default_factory=set)  # These units started other processes.
     awaited: int = 0  # This many Pythons that it started have not written to the log.
 
@@ -132,6 +133,8 @@ class Logs:
             trace.loose.update(units[:1])
         if thing[0] == log.READ:
             trace.compiled.update(units[:1])
+        elif thing[0] == log.KEPT:
+            trace.kept.update(units)
         elif thing[0] in (log.PYTHON, log.COPY, log.PROGRAM):
             trace.starters.update(callers)
 
@@ -153,7 +156,7 @@ class Logs:
         if path is None:
             is_foreign = kind != log.CODE or "-packages/" in file or self._is_foreign(file)
             return () if is_foreign else (_ANY_NAME,)
-        if kind == log.OPENED:
+        if kind in (log.OPENED, log.KEPT):
             return ((path, OPENED),) if path in self._files or path in self._folders else ()
         if kind == log.LISTED:
             return ((path, LISTED),) if path in self._folders else ()

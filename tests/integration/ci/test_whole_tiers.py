@@ -89,3 +89,53 @@ def test_only_a_job_that_a_change_left_out_counts_as_held(project):
     later = project.run("l2", "--suite=smoke")
     report = call(project, "report", changed.out, later.out, "--tier=l2")
     assert (report.returncode, "engine on local in l2 is missing" in report.stdout) == (1, True)
+
+
+SIZES = """
+    l2 = Tier("l2")
+    small = Hardware("small", accelerator="A100", memory="40GiB")
+    large = Hardware("large", accelerator="A100", devices=2, memory="80GiB")
+    engine = Suite("engine", paths=["tests"], devices=1)
+"""
+
+
+MACHINES = {"small": "1xA100:40GiB", "large": "2xA100:80GiB"}
+
+
+def run_alone(project, size):
+    project.devices(MACHINES[size])
+    return project.run("l2", "--hardware", size, env={"MACHINE": size})
+
+
+def test_a_test_that_only_the_larger_machine_would_run_is_not_lost(project):
+    project.declare(SIZES)
+    project.write(
+        "tests/test_a.py",
+        """
+        import os, pytest
+        def test_anywhere(): pass
+        @pytest.mark.skipif(os.environ["MACHINE"] == "small", reason="too little memory")
+        def test_hungry(): assert False
+        """,
+    )
+    large, small = run_alone(project, "large"), run_alone(project, "small")
+    report = call(project, "report", small.out, large.out, "--tier=l2")
+    assert (small.outcomes["test_hungry"], large.outcomes) == ("skipped", {})
+    assert report.returncode == 1
+    assert "no size of engine in l2 ran tests/test_a.py::test_hungry. large left" in report.stdout
+
+
+def test_a_test_that_has_only_skipped_on_the_smaller_size_runs_on_the_larger_too(project):
+    project.declare(SIZES)
+    project.write(
+        "tests/test_a.py",
+        """
+        import os, pytest
+        def test_anywhere(): pass
+        def test_two():
+            if "," not in os.environ["CUDA_VISIBLE_DEVICES"]: pytest.skip("needs two")
+            assert False
+        """,
+    )
+    small, large = run_alone(project, "small"), run_alone(project, "large")
+    assert (small.outcomes["test_two"], large.outcomes) == ("skipped", {"test_two": "failed"})

@@ -445,3 +445,35 @@ def test_shards_agree_on_what_is_left_out_and_a_lost_one_is_red(recorded):
     other = shard(1)
     assert other.rows == []
     assert call(recorded, "report", first.out, other.out).returncode == 1
+
+
+def test_a_file_that_a_library_keeps_counts_for_the_later_tests(project):
+    project.declare("""
+        l2 = Tier("l2", select="usage")
+        s = Suite("s", paths=["tests"], sources=["data"], parallel=1)
+    """)
+    project.write(
+        "tests/test_a.py",
+        """
+        import os, pathlib, jinja2
+        TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(os.getcwd()))
+        def path(name): return "/".join(["atad"[::-1], name[::-1]])
+        def test_before(): assert pathlib.Path(path("nialp")).read_text() == "one"
+        def test_reads(): assert TEMPLATES.get_template(path("tahc")).render()
+        def test_cached(): assert TEMPLATES.get_template(path("tahc")).render() == "one"
+        """,
+    )
+    project.write(".gitignore", "__pycache__")
+    for name in ("plain", "chat"):
+        project.write(f"data/{name}", "one")
+    project.git("init", "-qb", "main")
+    commit(project)
+    assert project.run("l2", "--record-usage").returncode == 0
+
+    def runs_after_edit(name):
+        project.git("checkout", ".")
+        project.write(f"data/{name}", "two")
+        return {test.partition("::")[2] for test in chosen(project).runs}
+
+    assert runs_after_edit("chat") == {"test_reads", "test_cached"}
+    assert runs_after_edit("plain") == {"test_before"}

@@ -45,6 +45,18 @@ def pipeline(project, *declarations, options=()):
     return valid(uploaded(project, "--tier", "l2", *options))
 
 
+@pytest.mark.parametrize("excuse", [{"soft_fail": True}, {"if": "build.branch == 'main'"}])
+def test_a_suite_keeps_its_own_step_if_that_of_its_includer_need_not_pass(project, excuse):
+    def steps(includer, included):
+        return running(pipeline(project, includer, f'suite("core", step={included})'))
+
+    with_tests = f'suite("extra", includes=["core"], step={excuse})'
+    assert steps(with_tests, {}) == {"l2_extra_cpu", "l2_core_cpu"}
+    assert steps(with_tests, excuse) == {"l2_extra_cpu"}
+    without_tests = f'Suite("extra", hardware="cpu", includes=["core"], step={excuse})'
+    assert steps(without_tests, {}) == {"l2_extra_cpu"}
+
+
 def test_a_step_for_each_suite_and_group_with_a_queue(project):
     steps = pipeline(
         project,

@@ -71,8 +71,17 @@ def test_a_chain_of_raw_steps_shares_its_time():
     assert "base and image together took up to 4" in annotation(result, PLAN)
 
 
-def test_a_narrowed_job_is_said_to_be_narrowed():
-    result = verdict(*(shard(number, filters=("-k", "a")) for number in (0, 1)))
+@pytest.mark.parametrize(
+    "narrowing",
+    [
+        {"filters": ("-k", "a")},
+        {"pytest_args": ("--deselect", TEST)},
+        {"pytest_args": ("--ignore=tests/slow",)},
+        {"pytest_args": ("--ignore-glob", "*_slow.py")},
+    ],
+)
+def test_a_narrowed_job_is_said_to_be_narrowed(narrowing):
+    result = verdict(*(shard(number, **narrowing) for number in (0, 1)))
     assert ("narrowed" in result.reason, "lost" in result.reason) == (True, False)
 
 

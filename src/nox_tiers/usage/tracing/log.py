@@ -35,6 +35,7 @@ SIGNED = "signed"  # A function's signature was inspected.
 NAMED = "named"  # A module was imported. The text is its path, a line break and its name.
 LIBRARY = "library"  # Code of this installed file ran. None of its functions is logged.
 OPENED = "opened"  # A file was opened, or a folder was given to a program that may read all of it.
+KEPT = "kept"  # A library opened a data file, and may keep what it read for later tests.
 LISTED = "listed"
 PROGRAM = "program"  # A program other than Python was started.
 # A Python was started, and should now write here. The text is its digest, or ANY_PYTHON.

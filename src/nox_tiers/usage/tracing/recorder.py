@@ -34,6 +34,7 @@ _ONLY_RUN = (
 )
 _TOOLS = ("_pytest.", "pluggy.", "coverage.", "nox_tiers.")
 _ASK_THE_SYSTEM = ("platform", "ctypes.util", "uuid")  # These start `uname` and the like.
+_KEEP_FILES = ("linecache", "gettext", "mimetypes", "filecmp", "zoneinfo")  # These have caches.
 # These open a file on behalf of their caller.
 _PASS_THROUGH = ("pathlib", "tokenize", "codecs", "glob", "os")
 
@@ -236,8 +237,23 @@ class Recorder:
         path = _absolute(os.fsdecode(file))
         if path.endswith(".pyc") or self._is_library(path):
             return
-        if not path.endswith(".py") or _is_for_data(frame):
+        if not path.endswith(".py"):
+            self._use((log.KEPT if self._may_keep(frame) else OPENED, 0, path), frame)
+        elif _is_for_data(frame):
             self._use((OPENED, 0, path), frame)
+
+    def _may_keep(self, opener: FrameType | None) -> bool:
+        """Return whether a file is opened by a library that may have a cache of its own.
+
+        The project's own caches are found later, in its code (usage/carrying.py).
+        """
+        for frame in _stack(opener):
+            module, file = _module_of(frame), frame.f_globals.get("__file__")
+            if module.startswith(_TOOLS) or self._thing_of(frame.f_code, frame.f_globals):
+                return False
+            if module in _KEEP_FILES or "-packages/" in str(file):
+                return True
+        return False
 
     def _listed(self, folder: Any) -> None:
         frame = sys._getframe(1).f_back
