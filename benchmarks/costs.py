@@ -71,16 +71,20 @@ def slow_import(project):
     """Run one test by its id, in a project whose imports keep a core busy for 5 s."""
     marked = 'import engine, pytest\n@pytest.mark.devices(1, memory="8GiB")\ndef test_it(): pass\n'
     project.write(TIER, 3, marked)
-    (project.root / "tests" / "engine.py").write_text(ENGINE.format(shared=5))
+    engine = project.root / "tests" / "engine.py"
+    engine.write_text(ENGINE.format(shared=5))
     test = "tests/test_0.py::test_it"
     plain = project.seconds([*PYTEST, test], 3)
     print(f"one test with 5 s of imports, under pytest: {plain:.2f} s")
-    for devices in ("cpu", "4xH100:80GiB"):
+    counting = "import os\nos.environ.get('CUDA_VISIBLE_DEVICES')\n"
+    for devices, preamble in (("cpu", ""), ("4xH100:80GiB", ""), ("4xH100:80GiB", counting)):
+        engine.write_text(preamble + ENGINE.format(shared=5))
+        where = f"{devices}, which the imports count" if preamble else devices
         project.env["NOX_TIERS_DEVICES"] = devices
         shutil.rmtree(project.root / ".nox-tiers", ignore_errors=True)
         for label in ("no timings", "timings"):
             seconds = project.seconds([*L2, "--", test])
-            print(f"on {devices}, with {label}: {seconds:.2f} s, {seconds / plain:.2f} x pytest")
+            print(f"on {where}, with {label}: {seconds:.2f} s, {seconds / plain:.2f} x pytest")
 
 
 def many_tests(project):

@@ -162,6 +162,10 @@ class Estimates:
         has_failed = any(suite in group.collected_alone for group in self._this_group)
         return self.imports(suite) > 0 and not has_failed
 
+    def counts_devices(self, suite: str) -> bool:
+        """Return whether the suite's imports have been seen to count this group's devices."""
+        return any(suite in group.counting_devices for group in self._this_group)
+
     def _group_that_started(self, suite: str) -> HardwareTimings | None:
         return next((group for group in self._best_first if suite in group.starts), None)
 

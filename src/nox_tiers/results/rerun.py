@@ -13,10 +13,30 @@ from nox_tiers.project.paths import file_of
 from nox_tiers.project.specs import ALL_TESTS, AS_FOUND
 from nox_tiers.results.result import Result, Row, RunInfo
 from nox_tiers.secrets.hiding import HIDDEN, selectable_path
-from nox_tiers.wording import CAPTURED
+from nox_tiers.wording import CAPTURED, closest
 
 # With no terminal, pdb reads the end of its input and quits. Newer Pythons then exit pytest.
 _DEBUGGER_QUIT = re.compile(r"\bbdb\.BdbQuit$|\bExit: Quitting debugger$", re.MULTILINE)
+# These are the options of a test session. cli/running/options.py defines them.
+OWN_OPTIONS = (
+    *("--tier", "--suite", "--hardware", "--changed", "--select", "--shard-id", "--num-shards"),
+    *("--on", "--out", "--resume", "--reproduce", "--find-polluter", "--until-fail", "--serial"),
+    *("--lf", "--last-failed", "--collect-only", "--co", "--collectonly", "--junitxml"),
+    *("--junit-xml", "--step", "--swap-model", "--fail-fast", "--record-usage", "--checkout"),
+    *("--snapshot", "--build-seed", "--job-order", "--help"),
+)
+
+
+def resembles_own_option(word: str) -> str | None:
+    """Return the option of ours that a word is, or looks like a misspelling of.
+
+    Such a word reaches pytest only after a second `--`.
+    """
+    name = word.partition("=")[0]
+    if name in OWN_OPTIONS:
+        return name
+    long_ones = [option for option in OWN_OPTIONS if len(option) > 6]
+    return closest(name, long_ones, cutoff=0.9) if name.startswith("--") else None
 
 
 def quote(word: str) -> str:
@@ -91,6 +111,8 @@ class RerunCommands:
             for old, new in info.swaps.items():
                 words += ["--swap-model", f"{old}={new}"]
             words += _filters_for(row, info)
+            if any(map(resembles_own_option, info.pytest_args)):
+                words.append("--")
             words += [word for word in info.pytest_args if word != "-x"]
         return " ".join(map(quote, words)).removesuffix(" --")
 

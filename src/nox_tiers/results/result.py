@@ -271,6 +271,7 @@ class Selected:
     by_usage: ByUsage | None = None
     installed: Installed | None = None
     started_over: bool = False  # It was collected again, as early workers may have disturbed it.
+    counted_devices: bool = False  # Its imports looked at the devices, and saw several.
     # For each smaller size of the suite, these are the tests that the part expects it to run.
     left_to: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # If the suite has several sizes, these are the part's tests that a mark skips or xfails.

@@ -91,6 +91,12 @@ class PartCollection:
         """The first controller, from the moment when it says that early workers may start."""
         return next((process for process in self._processes[:1] if process.configured), None)
 
+    @property
+    def has_counted_devices(self) -> bool:
+        """Whether the imports saw the devices, so that a test with fewer needs a new process."""
+        of_one_device = variables.seeing(self._shared.plan.machine, self.placement.pool[:1])
+        return bool(self.controller and self.controller.has_read_otherwise(of_one_device))
+
     def start_over(self, failed_in_workers: Sequence[KnownOutcome]) -> Steps[None]:
         """End the controller, and collect again with no early worker.
 

@@ -101,8 +101,13 @@ class ControllerProcess(Process):
             return False
         if seen.session_hooks and not is_whole_session:
             return False
-        given = self._command.spawn.env
-        return all(given.get(name) == variables[name] for name in seen.variables & variables.keys())
+        return not self.has_read_otherwise(variables)
+
+    def has_read_otherwise(self, variables: Mapping[str, str]) -> bool:
+        """Return whether collection is known to have read another value of one of these."""
+        seen = self.collected.seen if self.collected else None
+        read = seen.variables & variables.keys() if seen else ()
+        return any(self._command.spawn.env.get(name) != variables[name] for name in read)
 
     def stay_controller(self) -> None:
         """Note that a worker is about to attach, so this process can no longer become one."""

@@ -69,11 +69,15 @@ class Dispatch:
     def placeholders_for(self, guessed: Sequence[RoutedTest]) -> list[Batch]:
         """Return batches with no tests, which stand for those that are worth an early worker.
 
-        A worker that would be the only one is not started early. Its imports would then run beside
-        the controller's, in a suite that has no reason to expect that.
+        No worker starts early if the controller is likely to run the tests itself. Nor does one for
+        tests that could never have a second worker beside them, since their imports have no reason
+        to expect other imports at the same time.
         """
-        machine, made = self._shared.plan.machine, self._batches_of(guessed)
-        if one_worker_will_do(made, machine):
+        plan, made = self._shared.plan, self._batches_of(guessed)
+        machine, all_devices = plan.machine, seen_at_collection(self.placement)
+        get_fewer = any(routed.claim.devices < all_devices for routed in guessed)
+        counts = plan.estimates(self.job.hardware.name).counts_devices(self.job.suite.name)
+        if one_worker_will_do(made, machine) and not (counts and get_fewer):
             return []
         made = [batch for batch in made if has_room_for_two(batch.kind, machine)]
         return [replace(batch, tests=(), cuts=()) for batch in made]

@@ -134,6 +134,7 @@ class PartRun:
             by_usage=share.by_usage,
             installed=manifest.installed,
             started_over=self.collection.has_started_over,
+            counted_devices=self.collection.has_counted_devices,
             left_to={size: tuple(ids) for size, ids in routing.left_to.items()},
             excused=tuple(routing.excused),
         )

@@ -9,6 +9,7 @@ from nox_tiers.cli.running.preparing import prepare
 from nox_tiers.errors import UserError
 from nox_tiers.plan.job import Request
 from nox_tiers.project.loading import load_project
+from nox_tiers.results.rerun import OWN_OPTIONS
 
 DECLARED = """
 tiers = [Tier("l2"), Tier("l3")]
@@ -44,10 +45,11 @@ def test_a_wrong_argument_is_explained(tmp_path, monkeypatch, arguments, words):
     assert [word for word in words if word not in str(refusal.value)] == []
 
 
-def test_every_option_reaches_a_field_of_the_request(tmp_path):
+def test_every_option_reaches_the_request_and_is_known_to_rerun_lines(tmp_path):
     parser = options.run_parser(Call(load_project(Project(tmp_path).root), "l2", ()))
     others = vars(parser.parse_args([])).keys() - vars(Request()).keys()
     assert others == {"suite", "shard_id", "num_shards", "swap_model"}  # `parse` converts these.
+    assert {name for name in parser._option_string_actions if name != "-h"} == set(OWN_OPTIONS)
 
 
 @pytest.mark.parametrize(

@@ -29,3 +29,18 @@ def test_plain_pytest_gets_both_kinds_of_filter():
     part = Part(0, {}, ".", marks=("slow",), keywords=("a", "b"))
     line = plain_pytest(part, ["a.py::t"])
     assert line == "python -m pytest -m '(slow)' -k '(a) and (b)' a.py::t"
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (("--runslow",), "--runslow"),
+        (("--runslow", "--hardware=h100"), "-- --runslow --hardware=h100"),
+        (("--suites", "all"), "-- --suites all"),
+    ],
+)
+def test_a_plugins_option_that_resembles_ours_stays_after_a_second_separator(args, words):
+    jobs = (JobInfo(*PART[:3], {0: "tests"}),)
+    result = judge_events([RunInfo("run", 0, "", (TierInfo("l2"),), jobs, pytest_args=args)])
+    line = RerunCommands(result).command(Row("a.py::t", *PART, "failed"))
+    assert line == f"nox -s l2 -- a.py::t --suite s {words}"

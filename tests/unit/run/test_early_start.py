@@ -26,10 +26,11 @@ CONFIGURED = m.Configured({"RUN": "7"}, uncaptured=False)
 FOUND = m.Found(frozenset(f"{file}::test_it" for file in FILES), frozenset())
 
 
-def timed_run(devices=1, seconds=60, request=None, gpus=2, choices=None, **settings):
+def timed_run(devices=1, seconds=60, request=None, gpus=2, choices=None, counts=(), **settings):
     """Return a run on two cards, whose two files have timings."""
     files = {file: FileTimings(tests={"test_it": seconds}, devices=devices) for file in FILES}
-    timings = Timings(hardware={"local": HardwareTimings({"s": 5}, files, {"s": 5})})
+    group = HardwareTimings({"s": 5}, files, {"s": 5}, counting_devices=list(counts))
+    timings = Timings(hardware={"local": group})
     suite = SuiteSpec("s", parts=(PytestSpec(("tests",)),), **settings)
     run = Run(plan_of([suite], gpus=gpus, learned=timings, request=request, choices=choices or {}))
     run.play(e.Tick(RAM))
@@ -103,6 +104,12 @@ def test_no_worker_starts_early_if_it_would_be_the_only_one(how):
     commands = timed_run(**how).says("p1", CONFIGURED)
     assert not only(c.Lease, commands)
     assert sent(m.Proceed, commands) == ["p1"]
+
+
+@pytest.mark.parametrize(("devices", "workers"), [(1, ["gw0"]), (2, [])])
+def test_one_test_gets_an_early_worker_if_its_suite_counts_more_devices(devices, workers):
+    run = timed_run(devices, request={"pytest_args": ("-k", "test_a")}, counts=["s"])
+    assert launched(run.says("p1", CONFIGURED)) == workers
 
 
 @pytest.mark.parametrize(("failed_files", "workers"), [([], []), (FILES, WORKERS)])

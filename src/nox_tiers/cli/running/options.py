@@ -6,7 +6,7 @@ import argparse
 import os
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -21,7 +21,8 @@ from nox_tiers.project import checks, values
 from nox_tiers.project.matrices import ids_in_cells
 from nox_tiers.project.paths import file_of
 from nox_tiers.project.specs import Project, Select
-from nox_tiers.wording import check_name, closest
+from nox_tiers.results.rerun import resembles_own_option
+from nox_tiers.wording import check_name
 
 _MOST_SHARDS = 10_000
 # These pytest options never take the next word as a value, so a word after them is surely a path.
@@ -283,7 +284,7 @@ def _split_arguments(
         elif not word.startswith("-") and all(map(_PYTEST_SWITCH.fullmatch, theirs)):
             paths.append(word)
         else:
-            _refuse_near_miss(name, [option for option in known if len(option) > 6])
+            _refuse_near_miss(name, known)
             theirs.append(word)
     return ours, paths, theirs
 
@@ -295,9 +296,9 @@ def _is_value(word: str, option: argparse.Action) -> bool:
     return option.nargs != 0
 
 
-def _refuse_near_miss(name: str, known: Sequence[str]) -> None:
+def _refuse_near_miss(name: str, known: Container[str]) -> None:
     """Refuse what looks like a misspelling of one of our options, instead of passing it on."""
-    if name.startswith("--") and (meant := closest(name, known, cutoff=0.9)):
+    if (meant := resembles_own_option(name)) in known:
         raise UserError(
             f"{name} is not an option of nox-tiers; did you mean {meant}? If it is one of "
             "pytest's, put a second -- before it"

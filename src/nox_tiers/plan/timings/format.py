@@ -60,6 +60,9 @@ class HardwareTimings:
     # These suites start no workers while they are still collecting (see run/early_start.py),
     # because doing so once forced a run to collect a second time.
     collected_alone: list[str] = field(default_factory=list)
+    # The imports of these suites count devices, so the process that collects with all of them
+    # cannot go on to run a test that gets fewer.
+    counting_devices: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -146,10 +146,12 @@ def timings_in(result: Result) -> Timings:
             )
             group.starts[suite] = round(median(starts), 3)
             group.imports[suite] = round(median(imports.values()), 3)
-    for part in (part for run in result.runs for part in run.digests if part.started_over):
-        timings.hardware.setdefault(part.hardware, HardwareTimings()).collected_alone.append(
-            part.suite
-        )
+    for part in (part for run in result.runs for part in run.digests):
+        if part.started_over:
+            group = timings.hardware.setdefault(part.hardware, HardwareTimings())
+            group.collected_alone.append(part.suite)
+        if part.counted_devices and (group := timings.hardware.get(part.hardware)):
+            group.counting_devices.append(part.suite)
     return timings
 
 
@@ -202,6 +204,7 @@ def absorb(old: Timings, new: Timings, *, weight: float = 1.0) -> None:
         _blend(known.starts, fresh.starts, weight)
         _blend(known.imports, fresh.imports, weight)
         known.collected_alone = sorted({*known.collected_alone, *fresh.collected_alone})
+        known.counting_devices = sorted({*known.counting_devices, *fresh.counting_devices})
         for name, file in fresh.files.items():
             _absorb_file(known.files.setdefault(name, FileTimings(file.setup)), file, weight)
 
