@@ -59,7 +59,8 @@ def as_recorded(
 ) -> tuple[list[RoutedTest], list[KnownOutcome]]:
     """Return the tests to run, in their earlier order, and outcomes for those that cannot run."""
     stored_id = stored_ids(replay.ids)
-    runnable = {stored_id(routed.test.id): routed for routed in routing.runnable}
+    may_run = (*routing.runnable, *routing.fallbacks)
+    runnable = {stored_id(routed.test.id): routed for routed in may_run}
     tests: list[RoutedTest] = []
     outcomes = {
         known.id: known

@@ -60,6 +60,8 @@ class Routing:
     demands: dict[str, Demand] = field(default_factory=dict)
     # An included suite or another size runs these tests instead.
     passed_on: dict[str, Job] = field(default_factory=dict)
+    # An included suite of this run takes these tests. They run here too if they skip there.
+    fallbacks: list[RoutedTest] = field(default_factory=list)
     # For each smaller size, these are the tests left to it that no mark skips or xfails here.
     left_to: dict[str, list[str]] = field(default_factory=dict)
     # If the suite has other sizes, these are the tests that a mark skips or xfails in this one.
@@ -142,6 +144,11 @@ def route(
         if size_of(size.job) != size_of(job) or test.identity in taken:
             groups_elsewhere.add(test.test_group)
             routing.passed_on[test.id] = taken.get(test.identity, size.job)
+            can_run = not (test.skipped or test.mistake or fitted.problem or placement.unavailable)
+            if test.identity in taken and can_run and size_of(size.job) == size_of(job):
+                claim = claim_for(fitted.demand)
+                if not isinstance(claim, str):
+                    routing.fallbacks.append(RoutedTest(test, claim, fitted.models))
             if test.identity not in taken and not test.skipped:
                 routing.in_other_sizes += 1
                 if is_left_to_smaller:

@@ -256,7 +256,10 @@ class ByUsage:
 
 @dataclass(frozen=True)
 class Selected:
-    """The tests that a part selected. The verdict expects a row for each of them."""
+    """The tests that a part selected. The verdict expects a row for each of them.
+
+    A journal may have a later entry for the same part, which only adds `ids`.
+    """
 
     tier: str
     suite: str

@@ -6,7 +6,7 @@ No process's exit status is trusted here. A selected test without a row fails th
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from nox_tiers.errors import RETRY_ELSEWHERE
@@ -19,6 +19,7 @@ from nox_tiers.results.result import (
     Event,
     Fault,
     Note,
+    PartKey,
     Result,
     Row,
     Run,
@@ -41,16 +42,22 @@ def judge_events(events: Sequence[Event]) -> Result:
     """Return the verdict on one run's journal, which may have been cut short."""
     info = events[0]
     assert isinstance(info, RunInfo)
-    selections = [event for event in events if isinstance(event, Selected)]
+    first_selections: dict[PartKey, Selected] = {}
+    expected: dict[PartKey, list[str]] = {}
+    for event in events:
+        if isinstance(event, Selected):
+            first_selections.setdefault(event.key, event)
+            expected.setdefault(event.key, []).extend(event.ids)
+    selections = list(first_selections.values())
     ids = [event.id for event in events if isinstance(event, Row)]
-    ids += [test for selected in selections for test in selected.ids]
+    ids += [test for of_part in expected.values() for test in of_part]
     recorded = Rows(ids, ((info, selected) for selected in selections))
     for event in events:
         if isinstance(event, Row):
             recorded.add(event, None if event.resumed else info)
-        elif isinstance(event, Selected):
+        elif isinstance(event, Selected) and event is first_selections[event.key]:
             recorded.collected(event, event.ids, info)
-    rows = [*_take_expected_rows(info, selections, recorded), *recorded.all()]
+    rows = [*_take_expected_rows(info, expected, recorded), *recorded.all()]
     spans = [event for event in events if isinstance(event, Span)]
     ended = next((event for event in events if isinstance(event, Ended)), None)
     if ended is None:
@@ -77,17 +84,16 @@ def judge_events(events: Sequence[Event]) -> Result:
 
 
 def _take_expected_rows(
-    info: RunInfo, selections: Iterable[Selected], recorded: Rows
+    info: RunInfo, expected: Mapping[PartKey, Sequence[str]], recorded: Rows
 ) -> Iterator[Row]:
     """Take each selected test's row out of `recorded`, or make a "not_run" row if it has none.
 
     A part that was never collected gets one row, under the part's label.
     """
-    ids = {selected.key: selected.ids for selected in selections}
     for job in info.jobs:
         for index, label in job.parts.items():
             part = (*job.key, index)
-            for test in ids.get(part, [label]):
+            for test in expected.get(part, [label]):
                 row = recorded.pop(part, test)
                 yield row or Row(test, *part, "not_run", message=_NEVER_RAN, run=info.id)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nox_tiers.errors import MachineFault
@@ -11,6 +12,7 @@ from nox_tiers.plan.job import Part, Placement
 from nox_tiers.plan.manifest import Manifest, Test
 from nox_tiers.plan.overlaps import OtherPart
 from nox_tiers.plan.resuming import to_run_again
+from nox_tiers.plan.routing import RoutedTest
 from nox_tiers.plan.selecting import Router, Share, share_of
 from nox_tiers.results.conditions import installed_change
 from nox_tiers.results.result import Fault, Selected
@@ -19,6 +21,7 @@ from nox_tiers.run.commands import PartEnded
 from nox_tiers.run.controller import ControllerProcess
 from nox_tiers.run.dispatch import Dispatch
 from nox_tiers.run.early_start import collect_beside_workers
+from nox_tiers.run.fallbacks import Finished, settings_of, skipped_by_included
 from nox_tiers.run.messages import Finish
 from nox_tiers.run.models import PartModels
 from nox_tiers.run.progress import Verbosity
@@ -26,6 +29,7 @@ from nox_tiers.run.scheduler import Scheduler
 from nox_tiers.run.shared import Shared
 from nox_tiers.run.supplies import Supplies
 from nox_tiers.run.tasks import Steps
+from nox_tiers.wording import listing
 
 _REPORTING_SECONDS = 600.0  # A controller's plugins get this long to write their reports.
 
@@ -51,6 +55,7 @@ class PartRun:
         self._on_other_groups: dict[OtherPart, PartCollection] = {}
         self._included: list[PartRun] = []
         self.has_share = False  # `share` is final. It stays empty if the part was not collected.
+        self.has_all_rows = False  # It will run no further test.
         self.share = Share()
         self.has_other_conditions = False  # Its packages are not those of the run that is resumed.
         self._deselected: list[Test] = []  # These were collected, but do not run here.
@@ -86,7 +91,8 @@ class PartRun:
             self._take_share(router, collection.manifest)
             self.has_share = True
             yield from self._run_tests(collection.manifest)
-        self.has_share = True
+            yield from self._run_fallbacks(collection.manifest)
+        self.has_share = self.has_all_rows = True
         yield from self._close()
 
     def _collect(self, router: Router) -> Steps[None]:
@@ -158,24 +164,25 @@ class PartRun:
         empty = why_empty(self.job, self.part, plan.request, manifest, sizes)
         if empty and not self.placement.unavailable and not plan.replay:
             scoreboard.fault(empty)
-        if plan.final_failures:
-            self._carry_final_failures()
+        self.share = replace(share, runnable=self._carry_final_failures(share.runnable))
         if scoreboard.key in plan.carried_installed:
             self._carry_passes(manifest)
 
-    def _carry_final_failures(self) -> None:
+    def _carry_final_failures(self, tests: Sequence[RoutedTest]) -> Sequence[RoutedTest]:
         """When a job is run again after its machine was lost, keep the failures that it had.
 
-        Those tests do not run again, so a lost machine cannot give them a second chance.
+        Return the other tests. Only they run, so a lost machine gives no failure a second chance.
         """
         plan, runnable = self._shared.plan, []
-        for routed in self.share.runnable:
+        if not plan.final_failures:
+            return tests
+        for routed in tests:
             key = plan.carried_id(routed.test.id), *self.scoreboard.key
             if key in plan.final_failures and key in plan.carried:
                 self.scoreboard.write(replace(plan.carried[key], id=routed.test.id, start=None))
             else:
                 runnable.append(routed)
-        self.share = replace(self.share, runnable=runnable)
+        return runnable
 
     def _carry_passes(self, manifest: Manifest) -> None:
         """Under --resume, copy the rows of tests that passed before, and run only the rest."""
@@ -201,6 +208,41 @@ class PartRun:
         self._has_tests = bool(tests)
         self._deselected = [test for test in manifest.tests if test.id not in to_run]
         dispatch.begin(manifest, tests)
+        yield from self._wait_for_rows()
+
+    def _run_fallbacks(self, manifest: Manifest) -> Steps[None]:
+        """Run the tests that an included suite has skipped, if that suite has other settings."""
+        plan, dispatch, fallbacks = self._shared.plan, self.dispatch, self.share.routing.fallbacks
+        ours = settings_of(self.job, self.part)
+        if not fallbacks or plan.replay or plan.request.collect_only:
+            return
+        if all(settings_of(other.job, other.part) == ours for other in self._included):
+            return
+        yield lambda: dispatch.stopped or all(other.has_all_rows for other in self._included)
+        included = [
+            Finished(other.share, other.scoreboard.rows, plan.choices.get(other.scoreboard.key))
+            for other in self._included
+        ]
+        choice = plan.choices.get(self.scoreboard.key)
+        tests: Sequence[RoutedTest] = skipped_by_included(fallbacks, included, manifest, choice)
+        if dispatch.stopped or not tests:
+            return
+        ids = dict.fromkeys(routed.test.id for routed in tests)
+        self._shared.out.note(
+            f"{self.job.key} also ran what an included suite had skipped: {listing(ids, most=3)}"
+        )
+        self.scoreboard.expect(Selected(*self.scoreboard.key, tuple(ids)), manifest.maxfail)
+        tests = self._carry_final_failures(tests)
+        self.share = replace(self.share, runnable=[*self.share.runnable, *tests])
+        self._has_tests = True
+        self._deselected = [test for test in self._deselected if test.id not in ids]
+        # The workers so far have deselected these tests, so they need new ones.
+        yield lambda: not self._scheduler.workers_of(dispatch)
+        dispatch.begin(manifest, tests)
+        yield from self._wait_for_rows()
+
+    def _wait_for_rows(self) -> Steps[None]:
+        dispatch, scoreboard = self.dispatch, self.scoreboard
         while scoreboard.open and not dispatch.stopped:
             dispatch.queue_deferred()
             yield lambda: dispatch.stopped or self._deferred_may_run()

@@ -124,6 +124,48 @@ def test_a_suite_runs_all_that_the_setup_of_an_included_one_leaves_out(project):
     assert planned["full"] == ids
 
 
+SKIPS_AS_IT_RUNS = """
+    import os, pytest
+    import engine
+    def test_plain(): pass
+    def test_skips():
+        if "QUICK" in os.environ: pytest.skip("quick")
+        assert engine.answer() == 1
+    def test_xfails():
+        if "QUICK" in os.environ: pytest.xfail("quick")
+    @pytest.mark.xfail(strict=True)
+    def test_expected(): assert False
+"""
+
+
+def test_a_suite_runs_what_an_included_one_skips_as_it_runs(project):
+    project.declare("""
+        l2 = Tier("l2")
+        full = Suite("full", paths=["tests"], includes=["smoke"], sources=["engine.py"])
+        smoke = Suite("smoke", paths=["tests/test_a.py"], env={"QUICK": "1"}, sources=["engine.py"])
+    """)
+    project.write("tests/test_a.py", SKIPS_AS_IT_RUNS)
+    project.write("tests/test_b.py", "def test_own(): pass")
+    project.write("engine.py", "def answer(): return 1")
+    project.write(".gitignore", "__pycache__")
+    project.devices("1xH100:80GiB")
+
+    def of_full(*arguments):
+        run = project.run("l2", *arguments)
+        rows = (row for row in run.rows if row["suite"] == "full")
+        return run, {row["id"].partition("::")[2]: row["outcome"] for row in rows}
+
+    passes = dict.fromkeys(["test_own", "test_skips", "test_xfails"], "passed")
+    first, outcomes = of_full("--record-usage")
+    assert (first.returncode, outcomes) == (0, passes)
+    assert of_full("--reproduce", first.out)[1] == passes
+    project.write("engine.py", "def answer(): return 2")
+    assert of_full("--select=usage")[1] == {"test_skips": "failed"}
+    red, outcomes = of_full("--serial")
+    assert outcomes == passes | {"test_skips": "failed"}
+    assert of_full("--resume", red.out)[1] == outcomes
+
+
 def test_paths_are_folders_files_globs_or_ids_and_arguments_narrow_them(project, witness):
     project.declare("""
         l2 = Tier("l2")
