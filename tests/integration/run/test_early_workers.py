@@ -84,3 +84,22 @@ def test_collecting_again_finds_a_missed_test_and_keeps_a_failed_import(project)
     assert "was collected again" in run.output
     [fault] = run.result["faults"]
     assert "only the first import fails" in fault["message"]
+
+
+def test_one_test_of_a_suite_that_counts_devices_imports_beside_the_controller(project):
+    project.devices("2xH100:80GiB")
+    counts = """
+        import os, pathlib, time, pytest
+        CARDS = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        pathlib.Path(f"began-{os.getpid()}").touch()
+        while len(list(pathlib.Path().glob("began-*"))) < int(os.environ["TOGETHER"]):
+            time.sleep(0.02)
+
+        @pytest.mark.devices(1)
+        def test_it(): assert len(CARDS) == 1
+    """
+    project.write("tests/test_a.py", counts)
+    assert_passed(project.run(env={"TOGETHER": "1"}))
+    for file in project.root.glob("began-*"):
+        file.unlink()
+    assert_passed(project.run("l2", "tests/test_a.py::test_it", env={"TOGETHER": "2"}))
