@@ -170,12 +170,12 @@ def watching(on_stale: Callable[[StalePreload], None], reads: Reads) -> Iterator
             check(name, None)
             super().__delitem__(name)
 
-        def setdefault(self, name: str, value: str) -> object:
+        def setdefault(self, key: str, value: str) -> object:
             # Under plain pytest this call would have come first and set the variable. Here a
             # preloaded module has already set it, so the project's value would be lost.
-            if name in _defaulted:
-                check(name, value)
-            return super().setdefault(name, value)
+            if key in _defaulted:
+                check(key, value)
+            return super().setdefault(key, value)
 
     with _environ_as(Watched):
         yield

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
+import posix  # Tests mock the functions of `os` and `pathlib`, and leave these alone.
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -21,7 +20,7 @@ class Leaks:
     """
 
     def __init__(self) -> None:
-        self._keeper = os.getppid()  # The keeper adopts every process that detaches itself.
+        self._keeper = posix.getppid()  # The keeper adopts every process that detaches itself.
         self._of_session: set[int] = set()
         self._from_imports: set[int] = set()
 
@@ -29,9 +28,12 @@ class Leaks:
         """Return the pids of all processes that this one has started, directly or not."""
         if self._surely_alone():
             return set()
-        everyone = family.descendants(self._keeper)
-        others = (process for process in everyone if process.pid != os.getpid())
-        return {process.pid for process in others if not family.is_python_helper(process)}
+        # A fixture may have mocked `open`, and psutil may then raise anything.
+        with suppress(Exception):
+            everyone = family.descendants(self._keeper)
+            others = (process for process in everyone if process.pid != posix.getpid())
+            return {process.pid for process in others if not family.is_python_helper(process)}
+        return set()
 
     def has_started_any(self) -> bool:
         """Return whether any descendant is alive, even one of Python's own helpers."""
@@ -40,12 +42,8 @@ class Leaks:
     def _surely_alone(self) -> bool:
         """Return True if this process has no descendants, without listing all of the host's."""
         with suppress(OSError):
-            tasks = [
-                *Path("/proc/self/task").iterdir(),
-                *Path(f"/proc/{self._keeper}/task").iterdir(),
-            ]
-            children = b" ".join((task / "children").read_bytes() for task in tasks).split()
-            return children == [b"%d" % os.getpid()]
+            own = posix.getpid()
+            return not _children_of(own) and _children_of(self._keeper) == [own]
         return False
 
     @contextmanager
@@ -91,6 +89,18 @@ class Leaks:
 
         if pids:
             family.end_all(left)
+
+
+def _children_of(pid: int) -> list[int]:
+    """Return the first few children of each of a process's threads, as Linux lists them."""
+    children = []
+    for thread in posix.listdir(f"/proc/{pid}/task"):
+        file = posix.open(f"/proc/{pid}/task/{thread}/children", posix.O_RDONLY)
+        try:
+            children += posix.read(file, 4096).split()
+        finally:
+            posix.close(file)
+    return list(map(int, children))
 
 
 def _with_descendants(pids: set[int]) -> set[int]:

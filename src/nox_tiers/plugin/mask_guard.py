@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator, Mapping
+from os import environb, fsdecode  # These are bound now, so that mocks cannot replace them.
 
 import pytest
 
@@ -19,8 +19,13 @@ class MaskGuard:
     """
 
     def __init__(self) -> None:
-        self._given = {name: os.environ.get(name) for name in MASKS}
+        self._given = {name: _value_of(name) for name in MASKS}
         self.problem: str | None = None  # This is set once a fixture has widened the mask.
+
+    @property
+    def _guarded(self) -> Mapping[str, str | None]:
+        """The masks to check. A host without GPUs gives no mask, and has no device to protect."""
+        return self._given if set(self._given.values()) != {None} else {}
 
     def expect(self, variables: Mapping[str, str]) -> None:
         """Record the masks among these variables as the ones that this worker was given."""
@@ -28,8 +33,8 @@ class MaskGuard:
 
     def changed_by_imports(self) -> str | None:
         """Return an error message if a conftest or an import has changed the mask."""
-        for name, given in self._given.items():
-            if _visible(now := os.environ.get(name)) != _visible(given):
+        for name, given in self._guarded.items():
+            if _visible(now := _value_of(name)) != _visible(given):
                 return _complaint(name, given, now, "a conftest or an import")
         return None
 
@@ -39,18 +44,23 @@ class MaskGuard:
     ) -> Generator[None, object, object]:
         if fixturedef.scope not in ("session", "package") and not is_autouse(fixturedef):
             return (yield)
-        before = {name: os.environ.get(name) for name in self._given}
+        before = {name: _value_of(name) for name in MASKS}
         result = yield
-        for name, given in self._given.items():
-            now = os.environ.get(name)
+        for name, given in self._guarded.items():
+            now = _value_of(name)
             leased, visible = _visible(given) or set(), _visible(now) or set()
             if now != before[name] and not visible <= leased:
                 self.problem = _complaint(name, given, now, f"the fixture {fixturedef.argname}")
         return result
 
     def pytest_runtest_logfinish(self) -> None:
-        if all(os.environ.get(name) == given for name, given in self._given.items()):
+        if all(_value_of(name) == given for name, given in self._given.items()):
             self.problem = None
+
+
+def _value_of(name: str) -> str | None:
+    value = environb.get(name.encode())
+    return None if value is None else fsdecode(value)
 
 
 def _visible(mask: str | None) -> set[str] | None:

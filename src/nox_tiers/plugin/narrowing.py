@@ -164,10 +164,15 @@ def _deselect(config: pytest.Config, items: list[pytest.Item], unwanted: Contain
     return bool(gone)
 
 
+# These are the items that plain pytest would run, before `deselect_others` removed some of them.
+PLAIN_ORDER = pytest.StashKey[list[pytest.Item]]()
+
+
 def deselect_others(
     config: pytest.Config, items: list[pytest.Item], unwanted: Container[object]
 ) -> None:
     """Deselect the items that pytest selected, but that another shard, size or suite runs."""
+    config.stash.setdefault(PLAIN_ORDER, list(items))
     if _deselect(config, items, unwanted):
         # -k no longer describes which tests ran. syrupy would trust it, and delete the snapshots of
         # the others as unused.

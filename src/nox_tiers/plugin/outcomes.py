@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
+from socket import AF_UNIX, SocketType
+from socketserver import TCPServer
 
-import psutil
 import pytest
 
 from nox_tiers.host.processes import family
@@ -37,6 +38,7 @@ class Outcomes:
         self._on_rerun = on_rerun
         self._paused = 0.0
         self._in_fixture = False
+        self._tests_finished = 0
         self.begin()
 
     def _now(self) -> float:
@@ -62,9 +64,12 @@ class Outcomes:
         self._reports: list[pytest.TestReport] = []
         # These are the exceptions that the attempt raised, and those that led to them.
         self._errors: list[str] = []
-        # This pairs each report that had an exception with the text that `own_words` found in it.
         self._failed_with: list[str] = []  # These are the ones that failed it.
+        # This pairs each report that had an exception with the text that `own_words` found in it.
         self._causes: list[tuple[pytest.TestReport, str]] = []
+        self._ended_shared_fixture = False  # Earlier tests may have used a fixture that has ended.
+        # This worker may itself have held an address that was in use.
+        self._may_own_address = False
 
     def stop_clock(self) -> None:
         self._ended = self._now()
@@ -87,14 +92,19 @@ class Outcomes:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        self._errors += errors_of(call)
+        # The reason for a skip may name an error that never happened here, so leave that out.
+        is_skip = call.excinfo is not None and call.excinfo.errisinstance(pytest.skip.Exception)
+        self._errors += errors_of(call)[1 if is_skip else 0 :]
         if call.excinfo and hasattr(item, "execution_count") and self._is_poisoned():
             # Make pytest-rerunfailures believe that no rerun is left, since any further attempt
             # needs a new process.
             item.execution_count = sys.maxsize
         report = yield
         if call.excinfo:  # For a unittest.TestCase, this has only just been set.
-            self._causes.append((report, own_words(call.excinfo.value)))
+            self._causes.append((report, words := own_words(call.excinfo.value)))
+            # Look now, since the teardown may close the socket that was in the way.
+            if ADDRESS_IN_USE.search(words + report.capstdout + report.capstderr):
+                self._may_own_address |= _binds_unix_socket(call.excinfo) or _listens_on_a_port()
         if report.failed:
             self._failed_with += errors_of(call)
         return report
@@ -115,8 +125,13 @@ class Outcomes:
             else:
                 self._fixture_seconds += self._now() - began
 
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[object]) -> None:
+        if fixturedef.scope != "function" and self._tests_finished:
+            self._ended_shared_fixture = True
+
     def finish(self) -> Finished:
         """Return the message that tells nox how the test ended."""
+        self._tests_finished += 1
         seconds = (self._ended or self._now()) - self._began
         outcome, message = self._outcome()
         attempts = max(1, self._attempts)
@@ -169,17 +184,21 @@ class Outcomes:
             return "out_of_memory"
         if self._is_poisoned():
             return "needs_new_process"
-        if failed and self._failed_of(ADDRESS_IN_USE) and not _listens_on_a_port():
+        if failed and self._failed_of(ADDRESS_IN_USE) and not self._may_own_address:
             return "address_in_use"
         return None
 
     def _failed_of(self, cause: re.Pattern[str]) -> bool:
         """Return whether this cause explains the test's failure, and that of each subtest."""
+        failures = [(report.when, words) for report, words in self._causes if report.failed]
+        # A fixture may have failed for what earlier tests did, and they would not be tried again.
+        in_teardown = (words for when, words in failures if when == "teardown")
+        if self._ended_shared_fixture and not all(map(cause.search, in_teardown)):
+            return False
         # If a server that the test started has died, the cause is only in the captured output.
         last = self._reports[-1]
         if cause.search(fatal_errors(f"{last.capstdout}\n{last.capstderr}")):
             return True
-        failures = [(report.when, words) for report, words in self._causes if report.failed]
         # A teardown often fails only because the test did, so it counts only if nothing else does.
         before_teardown = [(when, words) for when, words in failures if when != "teardown"]
         deciding = before_teardown or failures
@@ -190,11 +209,24 @@ class Outcomes:
 
 
 def _is_subtest(report: pytest.TestReport) -> bool:
-    return hasattr(report, "context")
+    """Return whether pytest, or the plugin pytest-subtests, made this report for a subtest."""
+    return type(report).__name__ in ("SubtestReport", "SubTestReport")
 
 
 def _failure_text(report: pytest.TestReport) -> str:
     return f"{report.head_line}\n{text_of(report)}" if _is_subtest(report) else text_of(report)
+
+
+def _binds_unix_socket(error: pytest.ExceptionInfo[BaseException]) -> bool:
+    """Return whether the function that raised the error was working with a Unix socket.
+
+    Such an address is in use for as long as its file exists, and an earlier test may have left it.
+    """
+    for value in error.traceback[-1].locals.values():
+        held = value.socket if isinstance(value, TCPServer) else value
+        if isinstance(held, SocketType) and held.family == AF_UNIX:
+            return True
+    return False
 
 
 def _listens_on_a_port() -> bool:
@@ -210,6 +242,6 @@ def _listens_on_a_port() -> bool:
             sockets = getattr(process, "net_connections", None) or process.connections
             if any(socket.laddr and not socket.raddr for socket in sockets("inet")):
                 return True
-    except psutil.Error:
+    except Exception:  # A test's mocks may still be in force, and psutil may then raise anything.
         return True
     return False

@@ -54,7 +54,7 @@ class RoleWatch:
 
         class Watched(plain):  # type: ignore[valid-type,misc]
             def __getattribute__(self, name: str) -> object:
-                if name in _ROLE_OPTIONS and _asker(sys._getframe(1)) != "nox_tiers":
+                if name in _ROLE_OPTIONS and _asking_package(sys._getframe(1)) != "nox_tiers":
                     watch.was_asked = True
                 return super().__getattribute__(name)
 
@@ -69,7 +69,7 @@ class RoleWatch:
             config.option.__class__ = plain
 
 
-def _asker(caller: FrameType) -> str | None:
+def _asking_package(caller: FrameType) -> str | None:
     """Return the nearest package on the stack that is not indifferent to the role."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(caller))
     packages = (str(module).partition(".")[0] for module in modules)

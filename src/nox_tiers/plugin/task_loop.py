@@ -8,6 +8,8 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import pairwise
+from posix import write  # This is bound now, so that a test's mocks cannot replace it.
 from typing import Any, NoReturn
 
 import pytest
@@ -22,6 +24,7 @@ from nox_tiers.plugin.failures import Failures
 from nox_tiers.plugin.inbox import Inbox
 from nox_tiers.plugin.marks import model_requests
 from nox_tiers.plugin.mask_guard import MaskGuard
+from nox_tiers.plugin.narrowing import PLAIN_ORDER
 from nox_tiers.plugin.outcomes import Outcomes
 from nox_tiers.plugin.process import PytestProcess
 from nox_tiers.plugin.torch_state import settle_torch_memory
@@ -39,6 +42,17 @@ class _Placeholder(pytest.Item):
 
     def runtest(self) -> NoReturn:
         raise NotImplementedError
+
+
+def _placeholder_in(parent: pytest.Collector) -> pytest.Item:
+    return _Placeholder.from_parent(parent, name="no test")
+
+
+def _common_parent(item: pytest.Item, other: pytest.Item | None) -> pytest.Collector:
+    """Return the innermost class, file or folder that contains both tests, or else the session."""
+    of_other = other.listchain() if other else ()
+    parents = (node for node in item.iter_parents() if isinstance(node, pytest.Collector))
+    return next((parent for parent in parents if parent in of_other), item.session)
 
 
 def _may_be_excused(task: messages.Task, item: pytest.Item) -> bool:
@@ -68,7 +82,9 @@ class TaskLoop:
         # If this is true, pytest writes only dots, so we log each test's id.
         self._quiet_log = False
         self._inbox = Inbox(process, waiting=self._outcomes.paused)
-        self._leaks: tuple[int, ...] | None = None  # These were found before the session's end.
+        # The leaked processes are stored here just before the session fixtures are torn down.
+        self._leaks: tuple[int, ...] | None = None
+        self._next_in_plain_pytest: dict[pytest.Item, pytest.Item] = {}
         self._models: dict[ModelRequest, LocalModel] = {}
         self._asked: dict[ModelRequest, None] = {}
 
@@ -84,8 +100,9 @@ class TaskLoop:
         """Run tests until nox says to finish, and return that message."""
         process, collection, config = self._process, self._process.collection, session.config
         items = collection.by_identity(session.items)
-        # This worker sees the same devices as the controller, whose selection therefore decides.
-        # Run any test that nox sends, even one that a hook has deselected here.
+        self._next_in_plain_pytest = dict(pairwise(config.stash.get(PLAIN_ORDER, session.items)))
+        # A worker with the controller's devices is given no tests to compare with its own. It runs
+        # any test that nox sends, even one that a hook has deselected only in this process.
         if not work.expected:
             items = collection.by_identity(collection.items) | items
         self._work, self._comparison = work, ManifestComparison(work, items, collection)
@@ -124,12 +141,15 @@ class TaskLoop:
         process.send(finished)
         if finished.awaits_answer:
             inbox.await_proceed()
+        if item and _may_be_excused(task, item) and not inbox.finish:
+            self._tear_down_after(session, task)
         if inbox.is_at_end_of_chunk:
             self._end_chunk(session, task)
 
     def _tear_down_after(self, session: pytest.Session, task: messages.Task) -> None:
         """Tear down any fixtures that are still up, and that the next test does not need."""
-        if error := pytest_adapter.tear_down(session, self._next_item(session, task)):
+        keep_for = self._next_item(session, task) or _placeholder_in(session)
+        if error := pytest_adapter.tear_down(session, keep_for):
             self._process.send(messages.TornDown(error, last=False))
 
     def _end_chunk(self, session: pytest.Session, last: messages.Task) -> None:
@@ -145,16 +165,28 @@ class TaskLoop:
         self._process.send(messages.ChunkDone(leaks))
 
     def _next_item(self, session: pytest.Session, task: messages.Task) -> pytest.Item | None:
-        """Return the item to pass as `nextitem`, whose fixtures pytest will keep set up."""
+        """Return the test that this worker runs next, or a placeholder. None is for no test."""
         after, item = self._inbox.next_task, self._current
         if self._inbox.is_at_last_test:
-            # Whatever excuses this test's failure must not excuse that of a session fixture too.
-            if item and not _may_be_excused(task, item):
-                return None
-        elif after and (next_item := self._comparison.item_to_run(after)):
+            return None
+        if after and (next_item := self._comparison.item_to_run(after)):
             return next_item
-        parent = item.parent if item and after and after.file == task.file else None
-        return _Placeholder.from_parent(parent or session, name="no test")
+        stays_in_file = item and after and after.file == task.file
+        return _placeholder_in(_common_parent(item, item) if item and stays_in_file else session)
+
+    def _nextitem_for(self, task: messages.Task, item: pytest.Item) -> pytest.Item | None:
+        """Return the item to pass as `nextitem`, whose fixtures pytest will keep set up.
+
+        pytest blames a fixture's teardown on the test that it follows, so an xfail mark, a rerun or
+        a quarantine would excuse its failure. Such a test therefore keeps the session fixtures, and
+        all that it would keep under plain pytest. `_run_task` tears those down afterwards.
+        """
+        following = self._next_item(item.session, task)
+        if _may_be_excused(task, item):
+            kept = _common_parent(item, self._next_in_plain_pytest.get(item))
+            if following is None or kept not in following.listchain():
+                return _placeholder_in(kept)
+        return following
 
     @contextmanager
     def _settling_next_item(
@@ -171,7 +203,7 @@ class TaskLoop:
             if not is_teardown or arguments["nextitem"] is not guess or self._process.is_fork:
                 return
             self._inbox.settle_next_task()
-            arguments["nextitem"] = self._next_item(item.session, task)
+            arguments["nextitem"] = self._nextitem_for(task, item)
             if arguments["nextitem"] is None:
                 pytest_adapter.before_session_teardown(item.session, self._session_ends)
 
@@ -202,14 +234,14 @@ class TaskLoop:
         os.environ.update(task.env)
         self._reporting.announce(item)
         if self._quiet_log:
-            os.write(self._process.log, f"\n{task.identity} ".encode(errors="replace"))
+            write(self._process.log, f"\n{task.identity} ".encode(errors="replace"))
         may_be_dropped = task.is_reported or self._comparison.needs_confirming(task)
         self._reporting.buffer(may_be_dropped=may_be_dropped)
-        counted = item.session.testsfailed
+        counted, listed = item.session.testsfailed, len(item.session.items)
         self._outcomes.begin()
         if self._process.usage:
             self._process.usage.expect(task.identity)
-        guess = self._next_item(item.session, task)
+        guess = self._nextitem_for(task, item)
         try:
             has_next = self._inbox.has_tasks
             with nullcontext() if has_next else self._settling_next_item(task, item, guess):
@@ -217,13 +249,19 @@ class TaskLoop:
         except BaseException:  # The session is ending, and xdist has more to send.
             self._reporting.release(counts=True)
             raise
+        if len(item.session.items) > listed:
+            item.session.shouldfail = (
+                f"tests were added to session.items while {task.identity} ran, and nox-tiers runs "
+                "only collected tests; add them during collection, or use a Command for this suite"
+            )
         finished = self._comparison.judge(
             task,
             self._outcomes.finish()._replace(asked_for=tuple(self._asked)),
             skipped_in_part=self._outcomes.skipped_in_part(),
         )
-        is_old_news = task.is_reported and finished.outcome not in FAILING
-        self._reporting.release(counts=not finished.is_unconfirmed and not is_old_news)
+        # Plugins hear of a test that runs a second time only if it now fails.
+        is_repeated_pass = task.is_reported and finished.outcome not in FAILING
+        self._reporting.release(counts=not finished.is_unconfirmed and not is_repeated_pass)
         if auto := self._work.auto:
             finished = finished._replace(
                 torch_memory=settle_torch_memory(), is_measured=auto == "measuring"
@@ -254,10 +292,10 @@ class TaskLoop:
     ) -> Generator[None]:
         # pytest will make no report of what the test printed, so it goes to the log.
         printed = pytest_adapter.printed_by(self._current)
-        os.write(self._process.log, f"\n{printed}{excinfo.exconly()}\n".encode(errors="replace"))
+        write(self._process.log, f"\n{printed}{excinfo.exconly()}\n".encode(errors="replace"))
         # Tear the fixtures down at once. The keeper soon kills an interrupted worker, and pytest
         # would spend that time formatting a traceback.
-        if self._current and excinfo.type is KeyboardInterrupt:
-            error = pytest_adapter.tear_down(self._current.session, None)
-            os.write(self._process.log, error.encode(errors="replace"))
+        item = self._current if excinfo.type is KeyboardInterrupt else None
+        if item and (error := pytest_adapter.tear_down(item.session, None)):
+            self._process.send(messages.TornDown(error, last=False))
         return (yield)

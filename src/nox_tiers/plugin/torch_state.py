@@ -33,6 +33,6 @@ def cuda_is_broken() -> bool:
     try:
         if cuda and cuda.is_initialized():
             cuda.current_stream().query()
-    except Exception:
-        return True
+    except Exception as error:
+        return isinstance(error, RuntimeError)  # Any other error comes from a stub of torch.
     return False

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import builtins
 import copyreg
 import os
 import socket
 import struct
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path, PosixPath
 from pickle import Pickler, loads  # imported by name, so that a test's mocks cannot reach them
-from socket import SocketType, recv_fds, send_fds
+from socket import SocketType, send_fds
 from typing import NamedTuple
+
+# pickle imports a message's module through its caller's `__import__`, which tests often mock.
+globals()["__builtins__"] = dict(vars(builtins))
 
 # Waking up for each message of a very short test costs as much as the test. So when messages come
 # less than STREAM_SECONDS apart, the reader lets them pile up for BULK_SECONDS.
@@ -69,9 +74,7 @@ class Link:
         """
         while not self._packets and not self.closed:
             try:
-                if not wait:  # peek first, because recv_fds ignores MSG_DONTWAIT
-                    SocketType.recv(self.socket, 1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-                data, files, _, _ = recv_fds(self.socket, 1 << 16, _MOST_FILES)
+                data, files = self._read(0 if wait else socket.MSG_DONTWAIT)
             except BlockingIOError:
                 return None
             except ConnectionError:
@@ -79,6 +82,15 @@ class Link:
             self.closed = not data
             self._unpack(data, files)
         return self._packets.popleft() if self._packets else None
+
+    def _read(self, flags: int) -> tuple[bytes, list[int]]:
+        """Do what `socket.recv_fds` does, which ignores its flags and is open to a test's mocks."""
+        files = array("i")
+        room = socket.CMSG_LEN(_MOST_FILES * files.itemsize)
+        data, attached, _, _ = SocketType.recvmsg(self.socket, 1 << 16, room, flags)
+        for _, _, descriptors in attached:
+            files.frombytes(descriptors)
+        return data, list(files)
 
     def _unpack(self, data: bytes, files: Sequence[int]) -> None:
         """Add what was received to the buffer, and queue each packet that is now complete."""

@@ -70,7 +70,9 @@ def failures(
             if elsewhere := reruns.on_cluster(row):
                 lines.append(f"without such a machine: {elsewhere}")
             if row.neighbours:
-                lines.append(f"it had neighbours; to rule them out: {reruns.serially(row)}")
+                lines.append(
+                    f"other tests ran beside it; to run without them: {reruns.serially(row)}"
+                )
             if folder and row.key in may_be_polluted and not on_cluster:
                 lines.append(f"if that passes: {reruns.find_polluter(row, shown_path(folder))}")
         if folder and (log := _log_of(row, folder)):
