@@ -139,6 +139,8 @@ class Manifest:
     verbosity: int = 0  # This is pytest's, which is negative under -q.
     uncaptured: bool = False  # pytest does not capture output, as under -s.
     objection: str = ""  # If pytest fails the session whatever its tests do, this says why.
+    # Under --resume, this names an option or a hook that may judge the part's tests as a whole.
+    may_fail_session: str = ""
     # Of the environment variables that name the job, collection read these.
     reads: frozenset[str] = frozenset()
     # These are digests of the modules outside the noxfile's folder, if no git checkout covers them.

@@ -34,6 +34,7 @@ from nox_tiers.plugin.outputs import Outputs, wants_benchmarks
 from nox_tiers.plugin.part_files import files_named_like_tests
 from nox_tiers.plugin.probing import probe
 from nox_tiers.plugin.process import PytestProcess
+from nox_tiers.plugin.session_verdict import who_may_fail_session
 from nox_tiers.plugin.task_loop import TaskLoop
 from nox_tiers.plugin.traits import TraitReader
 from nox_tiers.project.fingerprint import imported_files, modules_beside
@@ -238,7 +239,7 @@ class Controller(PytestProcess):
         os.environ.update(set_by_project)
         self._loop.mask.expect(work.env)
         config = session.config
-        if pytest_adapter.shows_output(config) and not role_change.has_session_hooks(config):
+        if pytest_adapter.shows_output(config) and not role_change.session_hooks(config):
             pytest_adapter.silence_terminal(config)  # nox shows the log, and lists the failures.
         _deselect(session, items, work.deselected)
         return self._loop.run(session, work)
@@ -272,6 +273,7 @@ class Controller(PytestProcess):
             verbosity=session.config.getoption("verbose", 0),
             uncaptured=pytest_adapter.shows_output(session.config),
             objection=self.objection(session),
+            may_fail_session=who_may_fail_session(session.config) if order.is_resumed else "",
             emptied_from_outside=not items and self._is_emptied_from_outside(),
             test_files=() if items else files_named_like_tests(session.config, self.run),
             one_process=self._benchmarks
@@ -325,8 +327,8 @@ class Controller(PytestProcess):
             while packet := self.link.receive():
                 inbox.put(packet)
 
-        threading.Thread(target=listen, daemon=True).start()
         nodes = self._nodes_of(session.config)
+        threading.Thread(target=listen, daemon=True).start()
         finish, halted = None, False
         while finish is None or nodes:
             event = inbox.get()

@@ -30,7 +30,7 @@ from nox_tiers.plugin.report_text import output_of, text_of
 from nox_tiers.plugin.summaries import Summaries
 from nox_tiers.plugin.usage import UsageCuts
 from nox_tiers.results.outcomes import Outcome
-from nox_tiers.run.messages import Capturing, Collecting, Done, PytestRun
+from nox_tiers.run.messages import Capturing, Collecting, Done, PytestRun, SessionOver
 from nox_tiers.usage.tracing import recorder
 
 T = TypeVar("T")
@@ -60,6 +60,7 @@ class PytestProcess:
         self.asks_for_xdist = False  # The arguments have an option such as `-n 2`.
         self._known_failures = 0  # nox knows of this many of the failures in session.testsfailed.
         self._status = int(pytest.ExitCode.INTERNAL_ERROR)
+        self._session: pytest.Session | None = None
         self._pid = getpid()
         self.log = os.dup(1)
         self._summaries = Summaries(self.log)
@@ -167,6 +168,17 @@ class PytestProcess:
     def pytest_end_of_import(self, report: pytest.CollectReport) -> None:
         if "::" not in report.nodeid:  # After this, no file is blamed for what a later hook does.
             self.send(Collecting(None, self.log_size()))
+
+    @pytest.hookimpl(specname="pytest_sessionstart")
+    def pytest_remember_session(self, session: pytest.Session) -> None:
+        self._session = session
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_unconfigure")
+    def pytest_send_status(self) -> Generator[None, object, object]:
+        """Send the status early, since a conftest's own hook may end the process with os._exit."""
+        if self._session:
+            self.send(SessionOver(int(self._session.exitstatus)))
+        return (yield)
 
     @pytest.hookimpl(wrapper=True, specname="pytest_unconfigure")
     def pytest_excuse_benchmark_warning(self) -> Generator[None, object, object]:

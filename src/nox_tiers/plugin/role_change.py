@@ -10,7 +10,7 @@ from __future__ import annotations
 import resource
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import SupportsIndex
@@ -95,11 +95,15 @@ def seen_by(process: PytestProcess, config: pytest.Config) -> Seen | None:
     has_run_program = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0
     has_read_masks = has_run_program or warm_up.has_device_open()
     variables = variables.union(MASKS if has_read_masks else MASKS_READ_UNSEEN)
-    return Seen(variables, has_session_hooks(config))
+    return Seen(variables, bool(session_hooks(config)))
 
 
-def has_session_hooks(config: pytest.Config) -> bool:
-    """Return whether a conftest or an unknown plugin may look at the session as a whole."""
-    hooks = (hook for name in _SESSION_HOOKS for hook in getattr(config.hook, name).get_hookimpls())
-    packages = {str(hook.function.__module__).partition(".")[0] for hook in hooks}
-    return not packages <= {"nox_tiers", *_INDIFFERENT}
+def session_hooks(config: pytest.Config) -> list[Callable[..., object]]:
+    """Return the hooks with which conftests and unknown plugins may look at a whole session."""
+    known = {"nox_tiers", *_INDIFFERENT}
+    return [
+        hook.function
+        for name in _SESSION_HOOKS
+        for hook in getattr(config.hook, name).get_hookimpls()
+        if str(hook.function.__module__).partition(".")[0] not in known
+    ]

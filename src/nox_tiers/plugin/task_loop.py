@@ -297,5 +297,6 @@ class TaskLoop:
         # would spend that time formatting a traceback.
         item = self._current if excinfo.type is KeyboardInterrupt else None
         if item and (error := pytest_adapter.tear_down(item.session, None)):
+            write(self._process.log, error.encode(errors="replace"))
             self._process.send(messages.TornDown(error, last=False))
         return (yield)

@@ -6,6 +6,7 @@ start the process, since a keeper must do that, and it does not hand out tests.
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 from collections.abc import Callable, Generator, Sequence
@@ -18,7 +19,7 @@ import execnet
 import pytest
 from execnet import gateway_base
 from xdist import plugin as xdist_plugin
-from xdist.workermanage import NodeManager
+from xdist.workermanage import NodeManager, unserialize_warning_message
 
 from nox_tiers.host.processes.link import BULK_SECONDS, STREAM_SECONDS
 from nox_tiers.run.messages import MOST_TEXT
@@ -68,6 +69,8 @@ class _Unbatching:
             nonlocal last, rested
             is_batch = isinstance(event, tuple) and event[0] == _BATCH
             for single in loads(event[1]["events"]) if is_batch else [event]:
+                if isinstance(single, tuple) and single[0] == "warning_recorded":
+                    _make_warning_readable(single[1]["warning_message_data"])
                 process(single)
             # While short tests stream in, pause so that the next events are read in bulk, as nox
             # does.
@@ -79,10 +82,25 @@ class _Unbatching:
         node.process_from_remote = process_each
 
 
+def _make_warning_readable(data: dict[str, Any]) -> None:
+    """Turn a worker's warning into a plain one if its class cannot be imported here.
+
+    That is so for a class that a test defines in its body, and xdist would shut the worker down.
+    """
+    try:
+        unserialize_warning_message(data)
+    except Exception:
+        data.update(message_module=None, category_module="builtins", category_class_name="Warning")
+
+
 class Nodes:
     """Represents the controller's workers as the nodes that xdist's hooks expect."""
 
     def __init__(self, config: pytest.Config, most: int, put: Callable[[NodeEvent], None]) -> None:
+        if getattr(_thread.start_new_thread, "__module__", "").startswith("gevent"):
+            raise pytest.UsageError(
+                "gevent has patched Python's threads, and workers need real ones; give --serial"
+            )
         xdist_plugin._sys_path[:] = _path_at_start
         self._config, self._put = config, put
         self._manager = NodeManager(config, specs=["popen"] * most)

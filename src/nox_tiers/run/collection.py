@@ -243,7 +243,9 @@ class PartCollection:
         # Ranks are plain pytests, as under torchrun, and report to no controller.
         has_xdist = not (only_collects or plan.request.serial or self.part.is_distributed)
         workers = len(self.placement.pool) if has_xdist else 0
-        order = Collect(self.run, workers, frozenset() if isolated else None, plan.probes)
+        only_files = frozenset[str]() if isolated else None
+        is_resumed = bool(plan.carried_installed)
+        order = Collect(self.run, workers, only_files, plan.probes, is_resumed=is_resumed)
         manifest = yield from self._without_fatal_files(order)
         # A controller that is given pytest-benchmark's options takes no workers. If it found no
         # benchmark, the part can have workers after all, so collect again with a new controller.

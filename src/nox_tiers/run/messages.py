@@ -63,6 +63,7 @@ class Collect:
     may_benchmark: bool = True  # This is False once the part is known to have no benchmark.
     # It sends `Configured` before it collects, and takes early workers until `Proceed` comes.
     waits_for_workers: bool = False
+    is_resumed: bool = False  # Passes may be carried forward from an earlier run.
 
 
 class Attach(NamedTuple):
@@ -202,6 +203,12 @@ class Halted(NamedTuple):
     """
 
     reason: str
+
+
+class SessionOver(NamedTuple):
+    """pytest has decided its exit status, and has only its `pytest_unconfigure` hooks left."""
+
+    status: int
 
 
 class Done(NamedTuple):

@@ -191,6 +191,12 @@ class PartRun:
             self._shared.out.note(f"{self.job.key}: no pass is carried forward, since {change}")
             self.has_other_conditions = True
             return
+        if judge := manifest.may_fail_session:
+            self._shared.out.note(
+                f"{self.job.key}: no pass is carried forward, since {judge} may fail the session "
+                "for what its tests do together"
+            )
+            return
         tests = self.share.runnable
         ids = (routed.test.id for routed in tests)
         rows = {test_id: plan.carried.get((plan.carried_id(test_id), *key)) for test_id in ids}

@@ -12,7 +12,7 @@ from nox_tiers.host.processes.orders import End, Exited
 from nox_tiers.plan.scheduling.state import START_TURN_SECONDS, ram_to_keep_free, starts_at_once
 from nox_tiers.run.commands import Launch, Send, Stop
 from nox_tiers.run.events import Gone
-from nox_tiers.run.messages import Collecting, Done
+from nox_tiers.run.messages import Collecting, Done, SessionOver
 from nox_tiers.run.outbox import Outbox
 from nox_tiers.units import show_duration, show_size
 
@@ -32,6 +32,7 @@ class Process:
         self.is_importing = False
         self.file: str | None = None  # pytest is importing this file, or this folder's conftest.
         self.pytest_status: int | None = None
+        self._status_of_session: int | None = None  # This is known before pytest returns.
         self.exited: Exited | None = None
         self.output = ""
         self.timed_out: str | None = None  # This describes the time limit at which nox ended it.
@@ -56,12 +57,18 @@ class Process:
         if isinstance(message, Collecting):
             self.file = message.file
             self.allow(self.limit)
+        elif isinstance(message, SessionOver):
+            self._status_of_session = message.status
         elif isinstance(message, Done):
             self.pytest_status = message.status
             self.allow(EXIT_SECONDS + _EXIT_SECONDS_PER_TEST * message.tests)
 
     def gone(self, event: Gone) -> None:
         self.exited, self.output, self.is_importing = event.exited, event.output, False
+        # Some conftests call os._exit in pytest_unconfigure, to avoid a hang as Python exits.
+        status = self._status_of_session
+        if self.pytest_status is None and status is not None and event.exited.status in (0, status):
+            self.pytest_status, self.exited = status, event.exited._replace(status=0)
 
     def hand_over(self) -> None:
         """Count as ended without fault, since the real process goes on under another name."""

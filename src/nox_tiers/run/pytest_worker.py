@@ -235,7 +235,8 @@ class PytestWorker(WorkerProcess):
             case m.RanksEnded():
                 self.end(End("interrupt"))
             case m.TornDown(error, last):
-                if error:
+                # After a timeout, the test's own row says what went wrong, and may be tried again.
+                if error and not self.timed_out:
                     self._teardown_failed("error", error)
                 if last:
                     self.can_change_outcomes = False
@@ -334,6 +335,8 @@ class PytestWorker(WorkerProcess):
     def _teardown_failed(self, outcome: Outcome, message: str) -> None:
         """Blame a failed teardown on the last test that ran, as pytest does."""
         test_id = self._last_test.test.id if self._last_test else None
+        if self.interrupted or self.phase == "testing":
+            test_id = None  # The teardown did not follow that test.
         self.dispatch.scoreboard.record_teardown_error(test_id, outcome, message)
 
     def _judge_exit(self, exited: Exited) -> None:
@@ -371,8 +374,8 @@ class PytestWorker(WorkerProcess):
         elif self.phase == "tearing down":
             self._teardown_failed(outcome, in_teardown)
         elif self._last_test or self.phase == "finishing" or not self.slot.chunk:
-            when = "as it exited" if self.phase == "finishing" else "between tests"
-            after = f", after {self._last_test.test.id}" if self._last_test else ""
+            when = "once its tests were over" if self.phase == "finishing" else "between tests"
+            after = f"; its last test was {self._last_test.test.id}" if self._last_test else ""
             message = f"worker {self.name} {how} {when}{after}\n{self.output}"
             self.dispatch.scoreboard.fault(message.strip())
         elif self._shared.plan.request.debugging and self.pytest_status == _PYTEST_WAS_STOPPED:

@@ -88,8 +88,8 @@ class WorkerProcess(Process):
 
     def gone(self, event: Gone) -> None:
         super().gone(event)
-        if not self.interrupted:
-            self._judge_exit(event.exited)
+        if self.exited and not self.interrupted:
+            self._judge_exit(self.exited)
         self.dispatch.requeue(self.chunk_tests)
         self.slot.end_chunk()
         self.slot.leave()

@@ -48,3 +48,45 @@ def test_a_mention_or_a_handled_error_gets_no_further_attempt(suite):
 @in_shared_run({"test_a.py": TOP + SERVER, "test_b.py": TOP + UNITTEST})
 def test_a_test_or_a_server_that_ran_out_of_shared_memory_is_tried_again(suite):
     assert suite.outcomes == {"test_server": "flaky", "Case::test_unittest": "flaky"}
+
+
+BROKEN_FIXTURE = """
+@pytest.fixture(scope="module")
+def ledger():
+    entries = []
+    yield entries
+    assert not entries, "the ledger is not empty"
+@pytest.mark.xdist_group("ledger")
+def test_dirties(ledger): ledger.append(1)
+@pytest.mark.xdist_group("ledger")
+def test_last(ledger):
+    if first("last"): allocate()
+"""
+
+
+@in_shared_run({"test_a.py": TOP + BROKEN_FIXTURE})
+def test_a_further_attempt_does_not_hide_what_earlier_tests_did_to_a_fixture(suite):
+    assert not suite.passed
+    assert "the ledger is not empty" in suite.row("test_last")["message"]
+
+
+OWN_ADDRESSES = """
+import socket, tempfile
+servers, path = [], tempfile.mkdtemp() + "/s"
+@pytest.fixture
+def closing():
+    yield
+    servers.pop().close()
+def test_leaves_a_port(): servers.append(socket.create_server(("127.0.0.1", 0)))
+def test_port(closing): socket.create_server(servers[0].getsockname())
+@pytest.mark.parametrize("turn", [1, 2])
+def test_path(turn):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(path)
+"""
+
+
+@in_shared_run({"test_a.py": TOP + OWN_ADDRESSES})
+def test_an_address_that_an_earlier_test_of_the_same_worker_took_gets_no_further_attempt(suite):
+    ends = [(row["outcome"], row["attempts"]) for row in suite.rows]
+    assert ends == [("passed", 1), ("failed", 1)] * 2

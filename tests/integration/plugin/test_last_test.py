@@ -96,6 +96,43 @@ def test_no_excuse_of_the_last_test_covers_a_session_fixture(project):
     assert fault["message"].startswith("known on local: tearing down fixtures")
 
 
+def test_no_excuse_covers_a_module_fixture_that_pytest_would_have_kept(project):
+    """The xfail test is the last of its file in its worker, but not under plain pytest."""
+    project.devices("2xH100:80GiB")
+    project.declare(
+        """
+        l2 = Tier("l2")
+        h100 = Hardware("h100", accelerator="H100", devices=2)
+        all = Suite("all", paths=["tests"], hardware=["h100"])
+        """
+    )
+    project.write(
+        "tests/test_a.py",
+        """
+        import pytest
+
+        @pytest.fixture(scope="module")
+        def ledger():
+            entries = []
+            yield entries
+            assert not entries, "the ledger is not empty"
+
+        @pytest.mark.devices(1)
+        def test_dirties(ledger): ledger.append(1)
+
+        @pytest.mark.devices(1)
+        @pytest.mark.xfail
+        def test_expected(ledger): assert 0
+
+        @pytest.mark.devices(2)
+        def test_wide(ledger): pass
+        """,
+    )
+    run = project.run()
+    assert run.returncode == 1
+    assert "the ledger is not empty" in run.output
+
+
 def test_a_wrong_guess_leaves_no_fixture_up_if_a_plugin_bypasses_the_teardown_hook(project):
     """This test plays nox, since only luck would make it split a file at this very moment."""
     project.write(

@@ -165,3 +165,30 @@ def test_a_reader_that_goes_away_does_not_cost_the_report(project):
     assert result["status"] != "passed"
     assert len(result["tests"]) == 2
     assert not project.processes()
+
+
+def test_a_fixture_that_fails_as_the_run_is_interrupted_fails_the_resumed_run_too(project):
+    project.declare('l2 = Tier("l2")')
+    write(
+        project,
+        "conftest.py",
+        """
+        @pytest.fixture(scope="session")
+        def ledger():
+            entries = []
+            yield entries
+            assert not entries, "the ledger is not empty"
+        """,
+    )
+    write(project, "tests/test_a.py", "def test_dirties(ledger): ledger.append(1)")
+    waits = 'def test_waits(ledger):\n    note("waits")\n    notes("mended") or time.sleep(600)'
+    write(project, "tests/test_b.py", waits)
+    running = project.start("l2", "--serial", cold=True)
+    wait_for(project, running, "waits")
+    os.killpg(running.process.pid, signal.SIGINT)
+    first = running.wait()
+    assert first.outcomes == {"test_dirties": "passed", "test_waits": "not_run"}
+    note(project, "mended")
+    second = project.run("l2", "--serial", "--resume", first.out)
+    assert_red(second)
+    assert "the ledger is not empty" in second.output

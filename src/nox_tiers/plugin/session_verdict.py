@@ -1,0 +1,45 @@
+"""Finds out whether something may fail a session for what its tests did together.
+
+Such a hook may, for example, count the tests that were slow. --resume must then run every test,
+since the hook would hear nothing of a pass that is carried forward.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from nox_tiers.plugin.role_change import session_hooks
+
+# Many conftests only turn pytest's "no tests collected" into a pass, and that does not count.
+_SETS_THE_VERDICT = re.compile(
+    rb"\.(?:exitstatus|testsfailed|shouldfail|shouldstop)\s*[|+]?=(?!=|\s*(?:0|[\w.]*\bOK)\b)"
+    rb"|\b(?:_?exit|SystemExit|Failed|Interrupted)\("
+)
+
+
+def who_may_fail_session(config: pytest.Config) -> str:
+    """Return the option or the module that may fail the whole session, or "" if there is none."""
+    # Only recent versions of pytest have this option.
+    limit = getattr(config.option, "max_warnings", "no such option")
+    if isinstance(limit, int) or (limit is None and config.getini("max_warnings") is not None):
+        return "--max-warnings"
+    for hook in session_hooks(config):
+        module = str(hook.__module__)
+        # nox-tiers judges pytest-cov's floor itself, and knows when data is missing.
+        if not module.startswith("pytest_cov.") and _may_set_verdict(hook):
+            return f"a hook in {module}"
+    return ""
+
+
+def _may_set_verdict(hook: Callable[..., object]) -> bool:
+    """Look at the hook's whole file, since the hook may leave this to a function beside it."""
+    try:
+        source = Path(inspect.getfile(inspect.unwrap(hook))).read_bytes()
+    except (OSError, TypeError):
+        return True
+    return bool(_SETS_THE_VERDICT.search(source))
