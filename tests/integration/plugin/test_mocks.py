@@ -4,26 +4,30 @@ from support.probing import assert_green, write
 from support.shared_runs import Case, cases_in_shared_run, in_shared_run
 
 SHARED_ENV = {"NOX_TIERS_DEVICES": "1xH100:80GiB"}
-MOCKS = {
-    "import": 'patch("builtins.__import__", side_effect=ImportError)',
-    "open": 'patch("builtins.open", mock_open(read_data="x"))',
-    "path": 'patch("pathlib.Path.iterdir", return_value=[None])',
-    "recvmsg": 'patch("socket.socket.recvmsg", side_effect=OSError)',
-    "environ": 'patch("os.environ", {"CUDA_VISIBLE_DEVICES": "7"})',
-}
-TESTS = """
-from unittest.mock import mock_open, patch
-pytestmark = pytest.mark.devices(1)
-@pytest.fixture(autouse=True)
-def mocked():
-    with MOCK: yield
-def test_first(): pass
-def test_second(): pass
-"""
+
+
+def mocking(patch, scope="function"):
+    tests = f"""
+        from unittest.mock import mock_open, patch
+        pytestmark = pytest.mark.devices(1)
+        @pytest.fixture(autouse=True, scope="{scope}")
+        def mocked():
+            with {patch}: yield
+        def test_first(): pass
+        def test_second(): pass
+        """
+    return Case({"test_a.py": tests})
 
 
 @cases_in_shared_run(
-    {name: Case({"test_a.py": TESTS.replace("MOCK", mock)}) for name, mock in MOCKS.items()}
+    {
+        "import": mocking('patch("builtins.__import__", side_effect=ImportError)'),
+        "recvmsg": mocking('patch("socket.socket.recvmsg", side_effect=OSError)'),
+        "environ": mocking('patch("os.environ", {"CUDA_VISIBLE_DEVICES": "7"})'),
+        # These are still in force as the worker looks for leaked processes.
+        "open": mocking('patch("io.open", mock_open(read_data="x"))', "session"),
+        "path": mocking('patch("pathlib.Path.iterdir", return_value=[None])', "session"),
+    }
 )
 def test_a_mock_does_not_reach_the_worker(suite):
     assert suite.passed, suite.output
