@@ -116,7 +116,8 @@ def _resolve(name: str, wanted: list[str], python: Python, root: Path) -> Pins:
         pip = [str(scratch / "bin" / "python"), "-m", "pip", "install", "--quiet"]
         for command in (
             virtualenv_command(python, scratch),
-            [*pip, "--no-deps", str(own_wheel.write(scratch))],  # for a project that depends on it
+            # This is for a project that depends on nox-tiers.
+            [*pip, "--no-deps", str(own_wheel.write(scratch, requires_all=True))],
             [*pip, "--dry-run", "--report", str(scratch / "report.json"), *wanted],
         ):
             process = subprocess.run(

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -25,6 +24,7 @@ from nox_tiers.models.faults import TRY_LATER, redacted
 from nox_tiers.models.listing import ListedFile
 from nox_tiers.models.repo import Repo
 from nox_tiers.models.specs import FetchProgress, OnProgress
+from nox_tiers.nox_python import nox_python
 from nox_tiers.units import show_duration
 
 _TICK_SECONDS = 0.2
@@ -162,7 +162,7 @@ class _Child:
         with childs_end, self._log.open("wb") as log:
             arguments = [str(childs_end.fileno()), name, revision]
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "nox_tiers.models.downloader", *arguments],
+                [nox_python(), "-m", "nox_tiers.models.downloader", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

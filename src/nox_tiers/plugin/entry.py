@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from nox_tiers.nox_python import has_left_its_environment
+
 if TYPE_CHECKING:
     from nox_tiers.models.specs import LocalModel, ModelRequest
 
@@ -18,6 +20,11 @@ MODEL_SOURCE: pytest.StashKey[Callable[[ModelRequest], LocalModel]] = pytest.Sta
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if has_left_its_environment():
+        raise pytest.UsageError(
+            "this pytest runs on the Python that runs nox, and not in the suite's environment; "
+            "add the program that started it, such as coverage, to that environment's packages"
+        )
     for line in (
         "devices(count, memory=None, cpu=True): how many devices the test needs, and how much "
         "memory on each. Without memory= it has them to itself.",

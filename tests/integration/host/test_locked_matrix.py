@@ -3,8 +3,10 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from support.mock_hub import MockHub
 from support.projects import Project
 
 from nox_tiers.host.environments.pythons import why_missing
@@ -19,17 +21,19 @@ version = "1"
 requires-python = ">=3.10"
 [dependency-groups]
 test = ["iniconfig==2.0.0"]
-dev = ["six", "pathspec==0.9.0", "rich==13.9.4"]
+dev = ["six", "pathspec==0.9.0", "filelock==3.16.1"]
 [build-system]
 requires = ["uv_build"]
 build-backend = "uv_build"
 """
 TEST = """
-import importlib.metadata, importlib.util, pathlib, sys, engine
-def test_a(record_property):
+import importlib.metadata, importlib.util, pathlib, sys, engine, pytest
+@pytest.mark.model("org/tiny")
+def test_a(record_property, model):
+    assert (model.path / "config.json").exists()
     assert pathlib.Path(engine.__file__).is_relative_to(pathlib.Path.cwd())
-    assert not importlib.util.find_spec("six")
-    assert [*map(importlib.metadata.version, ["iniconfig", "rich"])] == ["2.0.0", "13.9.4"]
+    assert not any(map(importlib.util.find_spec, ["six", "yaml", "jinja2", "huggingface_hub"]))
+    assert [*map(importlib.metadata.version, ["iniconfig", "filelock"])] == ["2.0.0", "3.16.1"]
     record_property("python", "%d.%d" % sys.version_info[:2])
 """
 
@@ -38,7 +42,13 @@ def by_suite(run, field):
     return {row["suite"]: row[field] for row in run.rows}
 
 
-def test_each_cell_runs_on_its_own_python_and_a_second_checkout_reuses_them(project, tmp_path):
+@pytest.fixture
+def hub():
+    with MockHub() as made:
+        yield made
+
+
+def test_each_cell_runs_on_its_own_python_and_a_second_checkout_reuses_them(project, hub, tmp_path):
     uv = pytest.importorskip("uv").find_uv_bin()
     if why := why_missing(EnvironmentSpec("e", python=OTHER), tmp_path, is_built=True):
         pytest.skip(why)
@@ -48,9 +58,15 @@ def test_each_cell_runs_on_its_own_python_and_a_second_checkout_reuses_them(proj
             Environment(name, python=python, lock="uv.lock", groups=["test"])
             for name, python in [("here", "{HERE}"), ("other", "{OTHER}"), ("absent", "3.98")]
         ]
-        script = "! pip list && {uv} run python -c 'import sys; print(sys.prefix)' > prefix"
+        script = [
+            "! pip list && uv pip check",
+            "! echo $PATH | grep -F {Path(uv).parent}",
+            "! {sys.executable} -m pytest 2> error && grep -q 'the Python that runs nox' error",
+            "uv run python -c 'import sys; print(sys.prefix)' > prefix",
+        ]
+        tiny = Model("org/tiny", revision="{hub.add("org/tiny")}")
         unit = Suite("unit", environment=pythons)
-        with_uv = Suite("with-uv", parts=[Command(script)], environment="other")
+        with_uv = Suite("with-uv", parts=[Command(" && ".join(script))], environment="other")
     """)
     project.write("pyproject.toml", PYPROJECT)
     project.write("src/engine/__init__.py", "")
@@ -58,7 +74,7 @@ def test_each_cell_runs_on_its_own_python_and_a_second_checkout_reuses_them(proj
     subprocess.run([uv, "lock", "-q", "-p", sys.executable], cwd=project.root, check=True)
     second = Project(tmp_path / "second")
     shutil.copytree(project.root, second.root, dirs_exist_ok=True)
-    shared = {"NOX_TIERS_ENV_DIR": str(tmp_path / "envs")}
+    shared = {"NOX_TIERS_ENV_DIR": str(tmp_path / "envs")} | hub.env(project.scratch)
 
     run = project.run("unit", env=shared)
     assert run.returncode == 0, run.output
@@ -73,7 +89,9 @@ def test_each_cell_runs_on_its_own_python_and_a_second_checkout_reuses_them(proj
     recorded = {part["suite"]: part["installed"] for part in run.result["runs"][0]["digests"]}
     assert f"cpython {OTHER}." in str(recorded["unit-other"])
 
-    assert project.run("l2", "--suite", "with-uv", env=shared).returncode == 0
+    activated = {"PATH": f"{Path(uv).parent}:{project.env['PATH']}"}
+    run = project.run("l2", "--suite", "with-uv", env=shared | activated)
+    assert run.returncode == 0, run.output
     assert (project.root / "prefix").read_text().startswith(shared["NOX_TIERS_ENV_DIR"])
     assert not (project.root / ".venv").exists()
 

@@ -85,6 +85,23 @@ def test_a_lock_is_used_with_the_groups_and_extras_of_the_tests(bare, pyproject,
     assert (found.groups, found.extras) == (groups, extras)
 
 
+@pytest.mark.parametrize(
+    ("required", "pinned", "python"),
+    [
+        (">=3.10", "", None),
+        (">=3.10", "# for uv\n3.12.1\n3.11", "3.12"),
+        (">=3.10", "cpython@3.13", "3.13"),
+        (">=3.10", "my-virtualenv", None),
+        (">=3.20.1", "", "3.20"),
+        ("==3.21.*", "", "3.21"),
+    ],
+)
+def test_the_python_is_the_one_that_the_project_asks_for(bare, required, pinned, python):
+    pyproject = f"{PROJECT}requires-python = '{required}'"
+    files = {"pyproject.toml": pyproject, ".python-version": pinned, "uv.lock": "version = 1"}
+    assert environment_for(bare, files).python == python
+
+
 def test_a_group_is_installed_beside_the_checkout(bare):
     found = environment_for(bare, {"pyproject.toml": f"{GROUPS}test = ['six']\n[build-system]"})
     assert pip_arguments(found, bare.root)[:3] == ["--editable", ".", "six"]

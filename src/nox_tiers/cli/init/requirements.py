@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from nox_tiers.cli.init.package import Package
 from nox_tiers.host.environments.installed import canonical
@@ -31,6 +35,7 @@ class Requirements:
     groups: Sequence[str] = ()
     extras: Sequence[str] = ()
     more: Sequence[str] = ()  # These are pip's arguments for requirements files and packages.
+    python: str | None = None  # If this is None, the Python that runs nox will do.
 
     @property
     def pip_arguments(self) -> list[str]:
@@ -43,18 +48,45 @@ class Requirements:
         return ["-e", project, *self.more] if self.is_installable else list(self.more)
 
     def as_environment(self) -> GeneratedCall:
+        environment = partial(GeneratedCall, "Environment", "default", python=self.python)
         if self.lock:
-            return GeneratedCall(
-                "Environment", "default", lock=self.lock, groups=self.groups, extras=self.extras
-            )
+            return environment(lock=self.lock, groups=self.groups, extras=self.extras)
         # With groups alone, the environment installs the checkout if that is a package.
         install = self._install if self.extras or not self.groups else None
-        return GeneratedCall("Environment", "default", install=install, groups=self.groups)
+        return environment(install=install, groups=self.groups)
 
 
 def find_requirements(root: Path) -> Requirements:
-    """Look for a lock, groups and extras. Failing those, try Poetry's groups, and then files."""
+    """Return the packages and the Python that the project names for its tests."""
     package, lock = Package(root), _lock_for(root)
+    folders = [root, (root / lock).parent] if lock else [root]
+    python = _pinned_python(folders) or _least_python(package)
+    return replace(_find_packages(package, lock), python=python)
+
+
+def _pinned_python(folders: Sequence[Path]) -> str | None:
+    """Return the version in `.python-version`, on which uv and pyenv would run the tests."""
+    for file in (folder / ".python-version" for folder in folders):
+        lines = lines_of(file.read_bytes()) if file.is_file() else []
+        if lines and (pinned := re.match(r"(?:c?python[-@]?)?(3\.\d\d)", lines[0])):
+            return pinned[1]
+    return None
+
+
+def _least_python(package: Package) -> str | None:
+    """Return the oldest Python that the project allows, if it does not allow the running one."""
+    try:
+        allowed = SpecifierSet(str(package.section("project").get("requires-python", "")))
+    except InvalidSpecifier:  # The install will report it.
+        return None
+    if allowed.contains(".".join(map(str, sys.version_info[:3]))):
+        return None
+    versions = (f"3.{minor}" for minor in range(10, 30))
+    return next((version for version in versions if allowed.contains(f"{version}.99")), None)
+
+
+def _find_packages(package: Package, lock: str | None) -> Requirements:
+    """Look for groups and extras. Without those or a lock, try Poetry's groups, and then files."""
     groups = package.groups
     if lock and (older := package.section("tool.uv").get("dev-dependencies")):
         groups["dev"] = [*groups.get("dev", ()), *older]

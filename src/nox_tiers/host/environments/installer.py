@@ -24,7 +24,7 @@ from nox_tiers.host.environments.installed import (
     fingerprints_in,
     needs_of_projects,
 )
-from nox_tiers.host.environments.interpreter import Python
+from nox_tiers.host.environments.interpreter import Python, keep_uv_on_path
 from nox_tiers.host.environments.local_projects import BuildReads, ProjectBuilds
 from nox_tiers.host.environments.package_tools import Pip, RunStep, Uv
 from nox_tiers.host.environments.store import STAMP, Store, turn_at
@@ -104,6 +104,7 @@ class Installer:
         waiting = f"waiting for another run to install the environment {self.spec.name}"
         async with turn_at(self.store.lock_file(key), partial(self.say, waiting)):
             folder = await self._reuse(key, inputs) or await self._create(key, inputs)
+            keep_uv_on_path(folder)
         await in_thread(self.store.prune)
         return Python(str(folder / "bin" / "python"), virtual=True, build=self.python.build)
 
@@ -215,13 +216,10 @@ class Installer:
         await tool.create(self.python)
         built, seeded = time.time(), fingerprints_in(folder)
         own_digest = await in_thread(own_wheel.digest)
-        await tool.install_nox_tiers()  # It comes first, for a project that depends on it.
-        ours = fingerprints_in(folder).get("nox-tiers")
+        await tool.install_nox_tiers(requires_all=True)  # This is for a project that depends on it.
         reads = await self._install_declared(tool, inputs, only_projects=False)
+        await tool.install_nox_tiers()  # A requirement may also have replaced it with a release.
         installed = fingerprints_in(folder)
-        if installed.get("nox-tiers") != ours:  # A requirement has replaced it.
-            await tool.install_nox_tiers()
-            installed = fingerprints_in(folder)
         if not await in_thread(partial(self._has_our_python, folder)):
             raise UserError(
                 f"it was to have {self.python.version}, but was made with another Python; unset "

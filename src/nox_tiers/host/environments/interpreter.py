@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nox_tiers.host.processes.starting import Recipe, ahead_of_need
+from nox_tiers.nox_python import NOX_PYTHON
 from nox_tiers.plan.job import Request
 from nox_tiers.plan.resolving import jobs_of
 from nox_tiers.project.specs import Project
@@ -17,7 +19,7 @@ from nox_tiers.seeds import HASH_SEED, Seeds, first_seeds
 
 _WARMER = "nox_tiers.plugin.warm_up:warm_up"
 # An outer pytest or nox-tiers may have left these variables, which would mislead the tests.
-_STALE = ("PYTEST_XDIST_", "PYTEST_CURRENT_TEST", "NOX_TIERS_MEMORY_", "NOX_TIERS_PORT")
+_STALE = ("PYTEST_XDIST_", "PYTEST_CURRENT_TEST", "NOX_TIERS_MEMORY_", "NOX_TIERS_PORT", NOX_PYTHON)
 
 
 class Python(NamedTuple):
@@ -37,8 +39,14 @@ class Python(NamedTuple):
         """Return the `declared` variables, with those added that activate this Python."""
         folder = Path(self.executable).parent
         path = declared.get("PATH") or os.environ.get("PATH", os.defpath)
-        virtual = {"VIRTUAL_ENV": str(folder.parent)} if self.virtual else {}
-        return {**declared, **virtual, "PATH": os.pathsep.join([str(folder), path])}
+        folders, virtual = path.split(os.pathsep), {}
+        if self.virtual:
+            # As `activate` does, leave the virtualenv that was active. Otherwise a program that
+            # this environment lacks, such as `coverage`, would run tests on that one's Python.
+            outer = set(filter(_is_of_a_virtualenv, os.get_exec_path()))
+            folders = [entry for entry in folders if entry not in outer]
+            virtual = {"VIRTUAL_ENV": str(folder.parent), NOX_PYTHON: sys.executable}
+        return {**declared, **virtual, "PATH": os.pathsep.join([str(folder), *folders])}
 
     def for_uv(self) -> dict[str, str]:
         """Return the variables with which a script's `uv run` uses this environment as it is.
@@ -49,6 +57,18 @@ class Python(NamedTuple):
             return {}
         folder = str(Path(self.executable).parents[1])
         return {"UV_PROJECT_ENVIRONMENT": folder, "UV_PYTHON": self.executable, "UV_NO_SYNC": "1"}
+
+
+def _is_of_a_virtualenv(folder_on_path: str) -> bool:
+    return os.path.exists(Path(folder_on_path).parent / "pyvenv.cfg")  # noqa: PTH110 (never raises)
+
+
+def keep_uv_on_path(environment: Path) -> None:
+    """Link uv into an environment if it lies in a virtualenv, which scripts will not see."""
+    uv, link = shutil.which("uv"), environment / "bin" / "uv"
+    if uv and _is_of_a_virtualenv(str(Path(uv).parent)) and not link.exists():
+        link.unlink(missing_ok=True)  # It may lead to a virtualenv that is gone.
+        link.symlink_to(Path(uv).absolute())
 
 
 def inherited() -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 import zipfile
 from importlib import metadata
 from pathlib import Path
@@ -11,11 +12,15 @@ from pathlib import Path
 from nox_tiers.usage.tracing.log import STARTER
 
 PACKAGE = Path(__file__).parents[2]
+# The code that runs beside the tests needs only these. Each package that we add to an environment
+# would let a project's tests import it without declaring it, and so pass where pytest fails.
+_NEEDED_BY_TESTS = re.compile(r"(?:pytest[\w-]*|filelock|msgspec|pathspec|psutil)\b")
 
 
 def requirements() -> list[str]:
-    """Return what nox-tiers itself requires, without its extras."""
-    return [line for line in metadata.requires("nox-tiers") or () if "extra ==" not in line]
+    """Return what nox-tiers requires in an environment that only runs tests."""
+    required = (line for line in metadata.requires("nox-tiers") or () if "extra ==" not in line)
+    return [line for line in required if _NEEDED_BY_TESTS.match(line)]
 
 
 def contents() -> dict[str, bytes]:
@@ -39,10 +44,18 @@ def digest() -> str:
     return _digest(b"".join(contents().values()))
 
 
-def write(folder: Path) -> Path:
-    """Write the wheel into a folder, and return its path."""
+def write(folder: Path, *, requires_all: bool) -> Path:
+    """Write the wheel into a folder, and return its path.
+
+    With `requires_all`, a project that depends on nox-tiers gets all that it would get from a
+    release. Without, the wheel requires only `requirements()`, so that `pip check` is content.
+    """
     files = contents()
     version = metadata.version("nox-tiers")
+    if not requires_all:
+        lines = ["Metadata-Version: 2.1", "Name: nox-tiers", f"Version: {version}"]
+        lines += [f"Requires-Dist: {requirement}" for requirement in requirements()]
+        files[f"nox_tiers-{version}.dist-info/METADATA"] = "\n".join([*lines, ""]).encode()
     record = f"nox_tiers-{version}.dist-info/RECORD"
     lines = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
     files[record] = "".join([*lines, f"{record},,\n"]).encode()

@@ -60,8 +60,8 @@ class Pip:
         argv = virtualenv_command(python, self._folder)
         await self._run(InstallCommand(argv, self._log, "Check its python=."))
 
-    async def install_nox_tiers(self) -> None:
-        wheel = await in_thread(partial(own_wheel.write, self._folder))
+    async def install_nox_tiers(self, *, requires_all: bool = False) -> None:
+        wheel = await in_thread(partial(own_wheel.write, self._folder, requires_all=requires_all))
         await self._pip("install", "--no-deps", "--force-reinstall", str(wheel))
 
     async def install_declared(
