@@ -31,6 +31,7 @@ from nox_tiers.plan.fit import describe_group
 from nox_tiers.project.loading import load_project
 from nox_tiers.project.specs import Project, SuiteSpec, TierSpec
 from nox_tiers.units import show_duration
+from nox_tiers.wording import listing
 
 
 class _Entry(NamedTuple):
@@ -98,7 +99,7 @@ def _refuse_python_options(flags: Any, project: Project, prefix: str) -> None:
         if versions := getattr(flags, f"{option}s"):
             cells = [prefix + suite.name for suite in project.suites.values() if suite.cell_of]
             if cells:
-                remedy = f"name a cell of a matrix instead, as in `nox -s {cells[0]}`"
+                remedy = f"give `nox -s` a cell of a matrix instead: {listing(cells, most=5)}"
             else:
                 remedy = (
                     f'declare Environment("NAME", python="{versions[0]}"), and give it to a '

@@ -135,8 +135,11 @@ def _status(result: Result, may_be_empty: bool) -> tuple[Status, str]:
     outcomes = Counter(row.outcome for row in result.tests)
     if any(run.interrupted for run in result.runs):
         return "interrupted", "the run was stopped"
-    if failing := sum(outcomes[outcome] for outcome in FAILING):
-        return "failed", f"{count_of(failing, 'test')} did not pass"
+    if failing := [row for row in result.tests if row.outcome in FAILING]:
+        # The id of a file or a folder has no "::".
+        if all("::" in row.id and not row.is_of_whole_part for row in failing):
+            return "failed", f"{count_of(len(failing), 'test')} did not pass"
+        return "failed", "not all tests could be collected or set up"
     if result.faults:
         return "error", result.faults[0].message.partition("\n")[0]
     if outcomes["not_run"]:

@@ -100,6 +100,8 @@ def watch_lines(watch: ShadowSavings) -> Iterator[str]:
 
 def _time(seconds: float, whole: float) -> str:
     share = seconds / (whole or 1)
+    if whole < 1:  # Durations are shown in whole seconds.
+        return f"{share:.0%} of test time"
     return f"{show_duration(seconds)} of test time ({share:.0%} of {show_duration(whole)})"
 
 

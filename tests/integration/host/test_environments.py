@@ -97,6 +97,19 @@ def test_lock_writes_pins_and_an_environment_is_built_from_them(project, witness
     assert asyncio.run(pip.would_upgrade({"nox-tiers-sample"}, unpinned))
 
 
+def test_what_one_suite_installs_does_not_make_another_pass(project, no_index):
+    release(project, "1.0")
+    project.declare("""
+        l2, default = Tier("l2"), Environment("default", install=["--find-links", "wheels"])
+        installs = Suite("installs", parts=[Command("pip install -f wheels nox-tiers-sample")])
+        uses = Suite("uses", parts=[Command("python -c 'import nox_tiers_sample'")],
+                     after=["installs"])
+    """)
+    run = project.run()
+    assert (run.returncode, set(run.outcomes.values())) == (1, {"passed"}), run.output
+    assert "installed or removed nox-tiers-sample in the environment default" in run.output
+
+
 def test_no_venv_installs_nothing_and_workers_share_a_preload_but_not_their_masks(project, witness):
     project.devices("3xH100:80GiB")
     project.declare("""

@@ -236,7 +236,10 @@ def test_a_branch_that_only_a_package_requires_is_followed_too(agent, tmp_path):
     agent.origin = {"url": lib.as_uri(), "vcs_info": source}
     agent.job(PROJECT)
     assert agent.job()[0] == []
-    commit()
+    source["commit_id"] = commit()
+    assert agent.job()[0] == ["installing"]
+    assert agent.job()[0] == []
+    subprocess.run(["git", "branch", "--move", "renamed"], cwd=lib, check=True)
     assert agent.job()[0] == ["installing"]
 
 

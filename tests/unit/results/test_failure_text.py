@@ -78,3 +78,12 @@ def test_a_breakpoint_at_the_end_of_a_function_is_shown_by_its_place():
 def test_a_test_that_only_prints_the_debuggers_name_is_an_ordinary_failure():
     assert "prompt" not in text_of(message="E   AssertionError: no BdbQuit")
     assert "prompt" not in text_of(message="E   assert 0\n\n--- Captured stdout ---\nbdb.BdbQuit")
+
+
+def test_a_last_error_names_its_suite_if_the_test_ran_in_several():
+    result = made_result(1, failing=[0])
+    [failed] = result.tests
+    assert f"{failed.id} - " in summary.last_errors(result)[0]
+    passed = replace(failed, suite="other-cell", outcome="passed")
+    [line] = summary.last_errors(replace(result, tests=(failed, passed)))
+    assert f"{failed.id} ({failed.suite} on {failed.hardware}) - " in line

@@ -39,6 +39,7 @@ _PASSWORD = re.compile(r"(?<=://)[^/\s]+@")
 # The revision follows an "@" in the path. An "@" before the path ends a user's name.
 _GIT_URL = re.compile(r"git\+(\w+://[^/\s]*/[^\s#;@]*)(?:@([^\s#;]+))?")
 _COMMIT = re.compile(r"[0-9a-f]{40,64}")
+_SHORT_COMMIT = re.compile(r"[0-9a-f]{4,}")  # This may also be the name of a branch.
 _PIN = re.compile(r"([\w.-]+)(?:\[.*?\])?\s*==\s*([^\s;,+]+)")
 _HASHED_URL = re.compile(r"(https?://[^\s#]+)#(?:\S*&)?sha(?:256|384|512)=")
 
@@ -175,10 +176,13 @@ def _git_urls_in(words: Iterable[str]) -> list[tuple[str, str]]:
 def _commits_at(url: str, revision: str, root: Path) -> str:
     """Return what a branch or tag points to, or "" if the revision is itself a commit.
 
-    If git cannot tell, the text is random. So a build is tried, and reports the cause.
+    If git cannot tell, or the branch is gone, the text is random. So a build is tried, and reports
+    the cause.
     """
     if _COMMIT.fullmatch(revision):
         return ""
     name = revision or "HEAD"
     answer = git(root, "ls-remote", "--", url, name, f"{name}^{{}}")
-    return uuid.uuid4().hex if answer is None else answer
+    if answer == "" and _SHORT_COMMIT.fullmatch(revision):
+        return ""
+    return answer or uuid.uuid4().hex

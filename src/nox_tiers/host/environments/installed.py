@@ -32,6 +32,10 @@ class Distribution(NamedTuple):
         return "dir_info" in self.origin
 
     @property
+    def is_editable(self) -> bool:
+        return bool(self.origin.get("dir_info", {}).get("editable"))
+
+    @property
     def fingerprint(self) -> str:
         """A digest of its list of files.
 

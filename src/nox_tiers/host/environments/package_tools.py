@@ -30,10 +30,6 @@ _NO_PIP = """#!/bin/sh
 echo "This environment was built by uv, and has no pip. Use 'uv pip' instead." >&2
 exit 1
 """
-_DO_NOT_FIT = (
-    "Check any install=. That, and what nox-tiers needs, must fit the locked versions. If one of "
-    "those is in the way, raise it with `uv lock --upgrade-package NAME`."
-)
 
 
 class InstallCommand(NamedTuple):
@@ -94,6 +90,13 @@ def virtualenv_command(python: Python, folder: Path) -> list[str]:
     return [sys.executable, "-m", "virtualenv", *options, str(folder)]
 
 
+def _must_fit() -> str:
+    return (
+        f"nox-tiers adds {', '.join(own_wheel.requirements())}, and anything in install=. If a "
+        "locked version does not fit these, raise it with `uv lock --upgrade-package NAME`."
+    )
+
+
 class Uv(Pip):
     """Installs what a uv.lock says, and then adds the rest without moving any of that."""
 
@@ -150,7 +153,7 @@ class Uv(Pip):
                 preferred = {name: preferred[name] for name in preferred.keys() - in_the_way}
         now = versions_in(self._folder)
         if moved := [name for name in synced if now.get(name) != synced[name]]:
-            raise UserError(f"the locked version of {listing(moved)} was replaced. {_DO_NOT_FIT}")
+            raise UserError(f"the locked version of {listing(moved)} was replaced. {_must_fit()}")
         for name in sorted(now.keys() & locked.keys()):
             if now[name] != locked[name] and (name not in synced or name == "nox-tiers"):
                 self._say(f"note: {name} {now[name]} is added, not the locked {locked[name]}")
@@ -164,7 +167,7 @@ class Uv(Pip):
         await self._pip("uninstall", *names)
 
     async def _pip(self, *arguments: str) -> None:
-        await self._uv(["pip", *arguments, f"--python={self._python}"], _DO_NOT_FIT)
+        await self._uv(["pip", *arguments, f"--python={self._python}"], _must_fit())
 
     async def _uv(self, arguments: Sequence[str], remedy: str) -> None:
         env = {"UV_PROJECT_ENVIRONMENT": str(self._folder)}

@@ -59,6 +59,9 @@ def arguments_for(spec: EnvironmentSpec, root: Path, *, editable: bool) -> list[
 
     document = read_toml(root / "pyproject.toml")
     check_groups_and_extras(spec, document)
+    # With install=, the user may have told pip where to find those packages.
+    if not spec.install:
+        refuse_sources_of_uv(document, 'run `uv lock`, and give the environment lock="uv.lock"')
     try:
         requirements = list(resolve(table(document, "dependency-groups"), *spec.groups))
     except (ValueError, LookupError, TypeError) as error:
@@ -72,6 +75,17 @@ def arguments_for(spec: EnvironmentSpec, root: Path, *, editable: bool) -> list[
     itself = f"{described.get('name', '')}[{','.join(spec.extras)}]"
     wanted = [*described.get("dependencies", ()), itself, *requirements]
     return list(_without_itself(wanted, described, set()))
+
+
+def refuse_sources_of_uv(document: dict[str, Any], remedy: str) -> None:
+    """Refuse a project for which pip would install a release in place of the code that uv takes."""
+    for name, sources in table(document, "tool", "uv", "sources").items():
+        for source in sources if isinstance(sources, list) else [sources]:
+            if isinstance(source, dict) and source.keys() & {"workspace", "path", "git", "url"}:
+                raise UserError(
+                    f"pyproject.toml takes {name} from [tool.uv.sources], which pip does not read, "
+                    f"so a release of it would be tested; {remedy}"
+                )
 
 
 def _is_package(document: dict[str, Any], root: Path) -> bool:

@@ -122,10 +122,13 @@ def last_errors(result: Result, *, debugged: bool = False) -> list[str]:
     rows = result.failed_rows
     if debugged:
         rows = [row for row in rows if SHOWN_BY_DEBUGGER not in row.message]
-    lines = [
-        f"{row.outcome}: {one_line(row.id, 150)} - {one_line(error_line(row), 200)}"
-        for row in rows[:_LAST_ERRORS]
-    ]
+    lines = []
+    for row in rows[:_LAST_ERRORS]:
+        name = one_line(row.id, 150)
+        namesakes = [other for other in result.tests if other.id == row.id]
+        if any((other.suite, other.hardware) != (row.suite, row.hardware) for other in namesakes):
+            name += one_line(f" ({row.suite} on {row.hardware})")
+        lines.append(f"{row.outcome}: {name} - {one_line(error_line(row), 200)}")
     if len(rows) > _LAST_ERRORS:
         lines.append(f"and {len(rows) - _LAST_ERRORS:,} more")
     return lines

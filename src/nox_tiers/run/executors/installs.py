@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nox_tiers.errors import MachineFault, UserError
 from nox_tiers.host.environments.failures import failed_step
+from nox_tiers.host.environments.installed import distributions_in
 from nox_tiers.host.environments.interpreter import Python
 from nox_tiers.host.environments.pythons import python_for
 from nox_tiers.host.processes.orders import Spawn, describe_exit
 from nox_tiers.plan.run_plan import Plan
-from nox_tiers.project.specs import EnvironmentSpec
+from nox_tiers.project.specs import EnvironmentSpec, SuiteSpec
+from nox_tiers.results.result import Fault
 from nox_tiers.run.commands import Launch
 from nox_tiers.run.events import Gone, InstallEnded, Said
 from nox_tiers.run.executors.background import in_thread
 from nox_tiers.run.executors.children import Children
 from nox_tiers.run.progress import Say
+from nox_tiers.wording import listing
 
 if TYPE_CHECKING:
     from nox_tiers.host.environments.package_tools import InstallCommand
@@ -36,6 +40,8 @@ class Installs:
         self._stores: list[Store] = []
         self._steps = count()
         self._pythons: dict[str, Python] = {}  # The keys are the environments' names.
+        # These are the packages of each environment in which one suite could affect another.
+        self._packages_at_start: dict[EnvironmentSpec, dict[str, str]] = {}
 
     def python_of(self, spec: EnvironmentSpec) -> Python:
         """Return an environment's Python. If it needs an install, that must have succeeded."""
@@ -55,8 +61,8 @@ class Installs:
         from nox_tiers.host.environments.installer import Installer, refuse_shared_modules
         from nox_tiers.host.environments.store import Store
 
-        jobs = (job for job in self._plan.jobs if job.environment == spec)
-        has_scripts = any(job.suite.setup or job.suite.commands for job in jobs)
+        suites = self._suites_in(spec)
+        has_scripts = any(suite.setup or suite.commands for suite in suites)
         store = Store(self._root, spec.name, has_scripts=has_scripts)
         self._stores.append(store)
         installer = Installer(
@@ -71,6 +77,9 @@ class Installs:
         try:
             ready = self._pythons[spec.name] = await installer.make_ready()
             await in_thread(partial(refuse_shared_modules, dict(self._pythons)))
+            scripts = [(suite.setup, suite.commands) for suite in suites]
+            if any(other != scripts[0] for other in scripts):
+                self._packages_at_start[spec] = self._packages_in(spec)
             return ready
         except OSError as error:
             raise MachineFault(
@@ -90,6 +99,33 @@ class Installs:
             raise failed_step(
                 f"installing it {describe_exit(gone.exited)}", gone.output, step.remedy
             )
+
+    def _suites_in(self, spec: EnvironmentSpec) -> list[SuiteSpec]:
+        return [job.suite for job in self._plan.jobs if job.environment == spec]
+
+    def _packages_in(self, spec: EnvironmentSpec) -> dict[str, str]:
+        folder = Path(self._pythons[spec.name].executable).parents[1]
+        # An editable project is left out, since another run of this checkout may build it again.
+        return {
+            package.name: "" if package.is_editable else package.fingerprint
+            for package in distributions_in(folder)
+        }
+
+    def changed_by_scripts(self) -> Iterator[Fault]:
+        """Yield a fault for each environment that one suite's script has changed under others.
+
+        Their tests may have passed only for that, and would fail if they ran alone.
+        """
+        for spec, before in self._packages_at_start.items():
+            if changed := {name for name, _ in before.items() ^ self._packages_in(spec).items()}:
+                suites = self._suites_in(spec)
+                suspects = {suite.name for suite in suites if suite.setup or suite.commands}
+                yield Fault(
+                    f"a script of {' or '.join(sorted(suspects))} installed or removed "
+                    f"{listing(sorted(changed), most=3)} in the environment {spec.name}, which "
+                    "other suites were using; declare those packages in the Environment, or give "
+                    "that suite an Environment of its own"
+                )
 
     def close(self) -> None:
         for store in self._stores:

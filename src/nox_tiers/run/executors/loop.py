@@ -106,6 +106,8 @@ class Loop:
         await self._background.close()
         await self._children.close(0.5 if self.signal else STOP_SECONDS + GRACE_SECONDS)
         self._host.close()
+        for fault in self.installs.changed_by_scripts():
+            self._report(fault)
         self.installs.close()
 
     def post(self, event: e.Event) -> None:
