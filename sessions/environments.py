@@ -16,4 +16,4 @@ rocm = Environment("rocm", system=True)
 # What bootstrap.py installs. It is declared so that `nox -s lock` refreshes its pins too.
 dev = Environment("dev", install=["-e", ".[dev]"], constraints="constraints/dev.txt")
 
-py312 = Environment("py312", python="3.12", constraints="constraints/dev.txt")
+py312 = Environment("py312", python="3.12", install=["-e", "."], constraints="constraints/dev.txt")
