@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import sys
@@ -39,6 +40,8 @@ class Outcomes:
         self._paused = 0.0
         self._in_fixture = False
         self._tests_finished = 0
+        # These fixtures outlive a test, are set up now, and have a teardown that might fail.
+        self._to_tear_down: set[pytest.FixtureDef[object]] = set()
         self.begin()
 
     def _now(self) -> float:
@@ -113,6 +116,8 @@ class Outcomes:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[object]
     ) -> Generator[None, object, object]:
+        if fixturedef.scope != "function" and _may_have_teardown(fixturedef):
+            self._to_tear_down.add(fixturedef)
         if fixturedef.scope == "function" or self._in_fixture:
             return (yield)
         began, self._in_fixture = self._now(), True
@@ -126,6 +131,7 @@ class Outcomes:
                 self._fixture_seconds += self._now() - began
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[object]) -> None:
+        self._to_tear_down.discard(fixturedef)
         if fixturedef.scope != "function" and self._tests_finished:
             self._ended_shared_fixture = True
 
@@ -146,6 +152,7 @@ class Outcomes:
             session_seconds=self._session_seconds,
             error=shorten("".join(self._failed_with), MOST_TEXT),
             trouble=trouble,
+            awaits_teardown=bool(self._to_tear_down),
             spoils_worker=trouble in ("out_of_memory", "needs_new_process"),
             properties=tuple((str(name), str(value)) for name, value in properties),
         )
@@ -154,6 +161,9 @@ class Outcomes:
         """Return why the running test has failed, or "" if it has not."""
         outcome, message = self._outcome()
         return shorten(message, MOST_TEXT) if outcome in FAILING else ""
+
+    def has_reached_teardown(self) -> bool:
+        return any(report.when != "setup" or not report.passed for report in self._reports)
 
     def failed_reports(self) -> int:
         return sum(report.failed for report in self._reports)
@@ -206,6 +216,14 @@ class Outcomes:
 
     def _is_poisoned(self) -> bool:
         return any(re.search(_POISONED, error) for error in self._errors) or cuda_is_broken()
+
+
+def _may_have_teardown(fixturedef: pytest.FixtureDef[object]) -> bool:
+    function = fixturedef.func
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        return True
+    # With `request`, it can add a finalizer. pytest's own, such as tmp_path_factory, do not.
+    return "request" in fixturedef.argnames and not str(function.__module__).startswith("_pytest.")
 
 
 def _is_subtest(report: pytest.TestReport) -> bool:

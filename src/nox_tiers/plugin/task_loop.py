@@ -295,8 +295,10 @@ class TaskLoop:
         write(self._process.log, f"\n{printed}{excinfo.exconly()}\n".encode(errors="replace"))
         # Tear the fixtures down at once. The keeper soon kills an interrupted worker, and pytest
         # would spend that time formatting a traceback.
-        item = self._current if excinfo.type is KeyboardInterrupt else None
-        if item and (error := pytest_adapter.tear_down(item.session, None)):
+        if self._current and excinfo.type is KeyboardInterrupt:
+            error = pytest_adapter.tear_down(self._current.session, None)
             write(self._process.log, error.encode(errors="replace"))
-            self._process.send(messages.TornDown(error, last=False))
+            # If the signal may have cut a teardown short, do not say that all went well.
+            if error or not self._outcomes.has_reached_teardown():
+                self._process.send(messages.TornDown(error, last=False))
         return (yield)

@@ -81,6 +81,9 @@ class Row:
     owners: tuple[str, ...] = ()  # Only a test that failed has its owners recorded.
     earlier: tuple[EarlierAttempt, ...] = ()  # The oldest is first. `seconds` leaves them out.
     failed_in: ShardOfSplit | None = None  # Set if it failed in a shard, so a retry is recognised.
+    # Shared fixtures were still set up after it, and their teardown might yet fail. This stays set
+    # on a worker's last row only if that teardown never ended, as when the run was killed.
+    awaits_teardown: bool = False
 
     @property
     def key(self) -> RowKey:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -39,11 +39,14 @@ def to_resume(
         for old in earlier.runs
         if old.info.num_shards == run.num_shards and old.info.shard_id != run.shard_id
     }
+    cut_short = _workers_without_teardown(earlier.tests)
     rows = []
     for row in earlier.tests:
         if row.run in other_shards:
             continue
         doubt = doubts.get(row.part_key) or too_slow.get(row.tier) or too_slow.get(row.job_key)
+        if (row.run, row.worker) in cut_short and not doubt:
+            doubt = f"{NOT_CARRIED}, since its worker ended before it had torn its fixtures down"
         if change and not doubt:
             doubt = f"{NOT_CARRIED}, since {change}"
         if doubt and row.outcome not in FAILING:
@@ -57,6 +60,16 @@ def to_resume(
     parts = {row.part_key for row in rows}
     faults = [fault for fault in earlier.faults if not fault.retry and fault.part not in parts]
     return [*rows, *faults]
+
+
+def _workers_without_teardown(rows: Iterable[Row]) -> set[tuple[str, str | None]]:
+    """Return the run and name of each worker that never finished tearing its fixtures down.
+
+    That teardown might have failed for what any of its tests did.
+    """
+    timed = sorted((row for row in rows if row.start is not None), key=lambda row: row.start or 0)
+    last_rows = {(row.run, row.worker): row for row in timed}
+    return {worker for worker, row in last_rows.items() if row.awaits_teardown}
 
 
 def _refuse_other_command(runs: Sequence[Run], root: Path, source: str) -> None:

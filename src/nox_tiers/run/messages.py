@@ -303,6 +303,7 @@ class Finished(NamedTuple):
     ran: bool = True  # This is False if the worker did not collect it as the controller did.
     torch_memory: tuple[TorchMemory, ...] = ()
     is_measured: bool = False  # nox must ask the driver about memory before the next test.
+    awaits_teardown: bool = False  # See `Row.awaits_teardown`.
 
     @property
     def is_unconfirmed(self) -> bool:
@@ -336,7 +337,7 @@ class ChunkDone(NamedTuple):
 class TornDown(NamedTuple):
     """The worker has torn fixtures down outside any test."""
 
-    error: str
+    error: str  # If this is empty, all of its fixtures have been torn down, and none has failed.
     last: bool = True  # These were the session's fixtures, so no test follows.
 
 

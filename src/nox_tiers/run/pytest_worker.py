@@ -57,6 +57,7 @@ class PytestWorker(WorkerProcess):
         # This is set once the running test has got to the teardown of the session fixtures.
         self._session_end: m.SessionEnds | None = None
         self._last_test: RoutedTest | None = None
+        self._test_ids: list[str] = []  # It has finished these tests.
         self._leaked_pids: tuple[int, ...] = ()
         self._start_seconds = self._session_fixture_seconds = 0.0
 
@@ -238,6 +239,8 @@ class PytestWorker(WorkerProcess):
                 # After a timeout, the test's own row says what went wrong, and may be tried again.
                 if error and not self.timed_out:
                     self._teardown_failed("error", error)
+                elif not error:
+                    self.dispatch.scoreboard.record_teardown(self.name, self._test_ids)
                 if last:
                     self.can_change_outcomes = False
                     self._enter("finishing")
@@ -273,6 +276,7 @@ class PytestWorker(WorkerProcess):
         setup = finished.fixture_seconds + finished.session_seconds
         self._session_fixture_seconds += finished.session_seconds
         self._feed.advance(finished.seconds - setup, setup)
+        self._test_ids.append(routed.test.id)
         self._enter("tearing down" if self._is_retired else "between tests")
         if finished.ran:
             self._last_test = routed
@@ -335,8 +339,8 @@ class PytestWorker(WorkerProcess):
     def _teardown_failed(self, outcome: Outcome, message: str) -> None:
         """Blame a failed teardown on the last test that ran, as pytest does."""
         test_id = self._last_test.test.id if self._last_test else None
-        if self.interrupted or self.phase == "testing":
-            test_id = None  # The teardown did not follow that test.
+        if self.interrupted:
+            test_id = None  # The teardown followed a later test, which was cut short.
         self.dispatch.scoreboard.record_teardown_error(test_id, outcome, message)
 
     def _judge_exit(self, exited: Exited) -> None:

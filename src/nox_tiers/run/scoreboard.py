@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -173,6 +173,14 @@ class Scoreboard:
             self.fault(f"tearing down fixtures: {message}")
         else:
             self.write(replace(row, outcome=outcome, message=message), reported=False)
+
+    def record_teardown(self, worker: str, test_ids: Sequence[str]) -> None:
+        """Record that a worker, which ran these tests in this order, has torn its fixtures down."""
+        rows = (self.rows.get(test_id) for test_id in reversed(test_ids))
+        last = next((row for row in rows if row and row.worker == worker), None)
+        if last and last.awaits_teardown:
+            self.rows[last.id] = replace(last, awaits_teardown=False)
+            self._out.put(self.rows[last.id])
 
     def fault(self, message: str) -> None:
         """Fail the part for a reason that is no test's outcome."""

@@ -129,6 +129,7 @@ class WorkerProcess(Process):
             fixture_seconds=round(finished.fixture_seconds, 4),
             session_seconds=round(finished.session_seconds, 4),
             properties=finished.properties,
+            awaits_teardown=finished.awaits_teardown,
             devices=self.labels,
             start=start,
             worker=self.name,

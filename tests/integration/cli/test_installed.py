@@ -21,7 +21,8 @@ def test_a():
 """
 DECLARED = """
 l2 = Tier("l2")
-environments = [Environment("system", system=True), Environment("built")]
+system = Environment("system", system=True)
+built = Environment("built", install=["nox-tiers"])
 suites = [Suite(name, paths=f"test_{name}.py", environment=name) for name in ("system", "built")]
 """
 

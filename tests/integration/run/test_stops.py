@@ -167,7 +167,14 @@ def test_a_reader_that_goes_away_does_not_cost_the_report(project):
     assert not project.processes()
 
 
-def test_a_fixture_that_fails_as_the_run_is_interrupted_fails_the_resumed_run_too(project):
+@pytest.mark.parametrize(
+    ("number", "entries", "runs_again"),
+    [(signal.SIGINT, 1, True), (signal.SIGKILL, 1, True), (signal.SIGINT, 0, False)],
+    ids=["failed", "never-ran", "passed"],
+)
+def test_resume_carries_a_pass_only_if_the_teardown_after_it_has_passed(
+    project, number, entries, runs_again
+):
     project.declare('l2 = Tier("l2")')
     write(
         project,
@@ -180,15 +187,17 @@ def test_a_fixture_that_fails_as_the_run_is_interrupted_fails_the_resumed_run_to
             assert not entries, "the ledger is not empty"
         """,
     )
-    write(project, "tests/test_a.py", "def test_dirties(ledger): ledger.append(1)")
+    write(project, "tests/test_a.py", f"def test_writes(ledger): ledger += [1] * {entries}")
     waits = 'def test_waits(ledger):\n    note("waits")\n    notes("mended") or time.sleep(600)'
     write(project, "tests/test_b.py", waits)
+    project.write(".gitignore", "__pycache__")
     running = project.start("l2", "--serial", cold=True)
     wait_for(project, running, "waits")
-    os.killpg(running.process.pid, signal.SIGINT)
-    first = running.wait()
-    assert first.outcomes == {"test_dirties": "passed", "test_waits": "not_run"}
+    wait_until(lambda: '"passed"' in (running.out / "events.jsonl").read_text())
+    os.kill(running.process.pid, number)
+    running.process.wait()
+    wait_until(lambda: not project.processes())
     note(project, "mended")
-    second = project.run("l2", "--serial", "--resume", first.out)
-    assert_red(second)
-    assert "the ledger is not empty" in second.output
+    second = project.run("l2", "--serial", "--resume", running.out)
+    assert ("the ledger is not empty" in second.output) == runs_again
+    assert (second.returncode, second.row("test_writes")["resumed"]) == (runs_again, not runs_again)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 
 from nox_tiers.results.journal import Journal
 from nox_tiers.results.outcomes import FAILING
@@ -64,4 +65,5 @@ class Reporter:
         self.has_failure |= row.outcome in FAILING
         shown = self.journal.write(row)
         assert isinstance(shown, Row)
-        self._view.row(shown)
+        if not earlier or replace(earlier, awaits_teardown=False) != row:
+            self._view.row(shown)

@@ -65,6 +65,7 @@ def merged_outcome(by_rank: Mapping[str, Finished]) -> Finished:
         seconds=max(result.seconds for result in results),
         trouble=next((result.trouble for result in results if result.trouble), None),
         spoils_worker=any(result.spoils_worker for result in results),
+        awaits_teardown=any(result.awaits_teardown for result in results),
         asked_for=tuple(dict.fromkeys(model for result in results for model in result.asked_for)),
         properties=tuple(dict.fromkeys(pair for result in results for pair in result.properties)),
         halt=next((result.halt for result in results if result.halt), ""),

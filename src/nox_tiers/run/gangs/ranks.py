@@ -106,7 +106,8 @@ class Ranks(Gang):
                 if len(self._wanting_models) == 1:
                     self._say(message)
             case m.TornDown(error, last=False):
-                self._say(m.TornDown(f"On {self._members[member].label}:\n{error}", last=False))
+                if error:  # That one rank has had no error says nothing of the others.
+                    self._say(m.TornDown(f"On {self._members[member].label}:\n{error}", last=False))
             case m.SessionEnds():  # Until all have said so, a rank may still be in the test.
                 self._ending_session.add(member)
                 if len(self._ending_session) == len(self._working):
