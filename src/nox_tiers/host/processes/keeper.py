@@ -76,7 +76,8 @@ def _watch(child: int, link: Link, alarm: int, log: LogCopy) -> int:
             order = End("interrupt")
         if isinstance(order, RenameLog):
             log.rename(order.log)
-        if isinstance(order, End):
+        # A second SIGINT would cut short the teardown that the first has begun.
+        if isinstance(order, End) and (kill_at is None or order.how != "interrupt"):
             kill_at = min(_begin_ending(child, order), kill_at or float("inf"))
         if kill_at is not None and time.monotonic() >= kill_at:
             os.kill(child, signal.SIGKILL)
