@@ -13,12 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from nox_tiers.nox_python import is_of_packages
 from nox_tiers.plugin.role_change import session_hooks
 
-# Many conftests only turn pytest's "no tests collected" into a pass, and that does not count.
 _SETS_THE_VERDICT = re.compile(
-    rb"\.(?:exitstatus|testsfailed|shouldfail|shouldstop)\s*[|+]?=(?!=|\s*(?:0|[\w.]*\bOK)\b)"
-    rb"|\b(?:_?exit|SystemExit|Failed|Interrupted)\("
+    rb"\.(?:exitstatus|testsfailed|shouldfail|shouldstop)\s*[|+]?=(?!=)|\b(?:_?exit|fail)\("
 )
 
 
@@ -37,9 +36,12 @@ def who_may_fail_session(config: pytest.Config) -> str:
 
 
 def _may_set_verdict(hook: Callable[..., object]) -> bool:
-    """Look at the hook's whole file, since the hook may leave this to a function beside it."""
+    """Return True for any hook of the project's own, which may do anything.
+
+    Many plugins are merely installed, so theirs count only if their file has code that does it.
+    """
     try:
-        source = Path(inspect.getfile(inspect.unwrap(hook))).read_bytes()
+        file = inspect.getfile(inspect.unwrap(hook))
+        return not is_of_packages(file) or bool(_SETS_THE_VERDICT.search(Path(file).read_bytes()))
     except (OSError, TypeError):
         return True
-    return bool(_SETS_THE_VERDICT.search(source))

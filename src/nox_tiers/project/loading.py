@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import TypeVar
 
 from nox_tiers.errors import UserError
+from nox_tiers.nox_python import with_packages_of_nox
 from nox_tiers.project import checks
 from nox_tiers.project import declarations as types
 from nox_tiers.project.matrices import with_cells
@@ -111,7 +112,7 @@ def _import_declarations(root: Path, mistakes: Mistakes) -> tuple[list[Declarati
         if not any(part.startswith(".") for part in file.relative_to(folder).parts)
     )
     variables: dict[str, Mapping[str, object]] = {}  # Each module's variables, by its file.
-    with _importable(root), recording() as written:
+    with with_packages_of_nox(), _importable(root), recording() as written:
         for file in files:
             parts = file.relative_to(root).with_suffix("").parts
             try:

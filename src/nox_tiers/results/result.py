@@ -146,6 +146,7 @@ class Fault:
     part: PartKey | None = None  # If this is set, --resume carries no pass of that part forward.
     step: str = ""  # The step of a build that the fault is about, if no run names that step.
     shard: int = 0  # The shard of that step.
+    suites: tuple[str, ...] = ()  # --resume carries no pass of these suites forward.
 
 
 @dataclass(frozen=True)

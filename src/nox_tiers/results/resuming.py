@@ -98,6 +98,10 @@ def _doubts_by_part(earlier: Result, runs: Sequence[Run]) -> dict[PartKey, str]:
     """Return the parts that must run again in full, each with the reason."""
     # The cause of a part's fault may lie in any of its tests, or in all of them together.
     doubts = {fault.part: fault.message for fault in earlier.faults if fault.part}
+    for fault in (fault for fault in earlier.faults if fault.suites):
+        doubts |= {
+            row.part_key: fault.message for row in earlier.tests if row.suite in fault.suites
+        }
     for run in earlier.runs:
         for covered in run.coverage:
             doubts |= dict.fromkeys(covered.parts, "its coverage must be measured again")

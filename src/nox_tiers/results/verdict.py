@@ -137,9 +137,11 @@ def _status(result: Result, may_be_empty: bool) -> tuple[Status, str]:
         return "interrupted", "the run was stopped"
     if failing := [row for row in result.tests if row.outcome in FAILING]:
         # The id of a file or a folder has no "::".
-        if all("::" in row.id and not row.is_of_whole_part for row in failing):
-            return "failed", f"{count_of(len(failing), 'test')} did not pass"
-        return "failed", "not all tests could be collected or set up"
+        tests = sum("::" in row.id and not row.is_of_whole_part for row in failing)
+        reasons = [f"{count_of(tests, 'test')} did not pass"] if tests else []
+        if tests < len(failing):
+            reasons.append("some tests could not be collected or set up")
+        return "failed", ", and ".join(reasons)
     if result.faults:
         return "error", result.faults[0].message.partition("\n")[0]
     if outcomes["not_run"]:

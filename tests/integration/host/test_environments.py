@@ -107,7 +107,25 @@ def test_what_one_suite_installs_does_not_make_another_pass(project, no_index):
     """)
     run = project.run()
     assert (run.returncode, set(run.outcomes.values())) == (1, {"passed"}), run.output
-    assert "installed or removed nox-tiers-sample in the environment default" in run.output
+    assert "(nox-tiers-sample) were installed or removed in the environment default" in run.output
+    assert project.run("l2", "--resume", run.out).returncode == 1
+
+
+def test_a_release_never_stands_in_for_a_source_that_only_uv_reads(project, witness, no_index):
+    release(project, "1.0")
+    project.declare("""
+        l2 = Tier("l2")
+        default = Environment("default", groups=["test"], install=["--find-links", "wheels"])
+    """)
+    witness.write("tests/test_a.py", test_a="")
+    settings = "[dependency-groups]\ntest = ['nox-tiers-sample']\n[tool.uv.sources]\n"
+    harmless = "nox-tiers-sample = [{index = 'cpu'}]\nnot-installed = {path = 'x'}"
+    project.write("pyproject.toml", settings + harmless)
+    assert_passed(project.run())
+    project.write("pyproject.toml", settings + "Nox_Tiers_Sample = {workspace = true}")
+    run = project.run()
+    assert run.returncode == 1
+    assert "takes Nox_Tiers_Sample from [tool.uv.sources]" in run.output
 
 
 def test_no_venv_installs_nothing_and_workers_share_a_preload_but_not_their_masks(project, witness):

@@ -59,7 +59,7 @@ def test_each_cell_runs_on_its_own_python_and_a_second_checkout_reuses_them(proj
             for name, python in [("here", "{HERE}"), ("other", "{OTHER}"), ("absent", "3.98")]
         ]
         script = [
-            "! pip list && uv pip check",
+            "! pip list && uv pip check && uvx --version",
             "! echo $PATH | grep -F {Path(uv).parent}",
             "! {sys.executable} -m pytest 2> error && grep -q 'the Python that runs nox' error",
             "uv run python -c 'import sys; print(sys.prefix)' > prefix",
@@ -68,6 +68,7 @@ def test_each_cell_runs_on_its_own_python_and_a_second_checkout_reuses_them(proj
         unit = Suite("unit", environment=pythons)
         with_uv = Suite("with-uv", parts=[Command(" && ".join(script))], environment="other")
     """)
+    project.write("sessions/lint.py", "import nox")  # The environments have no nox.
     project.write("pyproject.toml", PYPROJECT)
     project.write("src/engine/__init__.py", "")
     project.write("tests/test_a.py", TEST)

@@ -74,18 +74,18 @@ def test_green_threads_are_refused_since_they_would_hang_the_controller(suite):
 COUNTS_PASSES = """
 def pytest_sessionfinish(session):
     terminal = session.config.pluginmanager.get_plugin("terminalreporter")
-    if len(terminal.stats.get("passed", ())) > 1: session.exitstatus = 1
+    assert len(terminal.stats.get("passed", ())) < 2
 """
-EXCUSES_NO_TESTS = """
-def pytest_sessionfinish(session):
-    if session.exitstatus == 5: session.exitstatus = pytest.ExitCode.OK
-"""
+# This plugin has a hook for the whole session too, but only reports.
+REPORTS = "def pytest_terminal_summary(terminalreporter): assert terminalreporter"
 
 
 def test_resume_carries_no_pass_past_a_hook_that_judges_the_whole_session(project):
     project.declare('l2, suites = Tier("l2"), [Suite(n, paths=[n]) for n in ("judged", "plain")]')
-    for name, conftest in ("judged", COUNTS_PASSES), ("plain", EXCUSES_NO_TESTS):
-        write(project, f"{name}/conftest.py", conftest)
+    write(project, "judged/conftest.py", COUNTS_PASSES)
+    write(project, "site-packages/reports.py", REPORTS)
+    project.env |= {"PYTHONPATH": str(project.root / "site-packages"), "PYTEST_PLUGINS": "reports"}
+    for name in ("judged", "plain"):
         write(project, f"{name}/test_a.py", 'def test_fails(): assert notes("fixed")')
         write(project, f"{name}/test_b.py", f'def test_passes(): note("{name}")')
     first = project.run("l2", "--serial")

@@ -7,11 +7,9 @@ import pytest
 from support.projects import Project
 
 from nox_tiers.cli.init.command import main
-from nox_tiers.errors import UserError
 from nox_tiers.host.environments.install_inputs import pip_arguments
 from nox_tiers.project.loading import load_project
 from nox_tiers.project.pytest_settings import read_section
-from nox_tiers.project.specs import EnvironmentSpec
 
 MARKED = "import pytest\ndef test_plain(): pass\n@pytest.mark.{}\ndef test_marked(): pass\n"
 
@@ -93,7 +91,10 @@ def test_a_lock_is_used_with_the_groups_and_extras_of_the_tests(bare, pyproject,
         (">=3.10", "", None),
         (">=3.10", "# for uv\n3.12.1\n3.11", "3.12"),
         (">=3.10", "cpython@3.13", "3.13"),
+        (">=3.10", "3.13t", "3.13t"),
+        (">=3.10", "pypy3.11-7.3.19", "pypy3.11"),
         (">=3.10", "my-virtualenv", None),
+        ("==3.20.4", "", "3.20"),
         (">=3.20.1", "", "3.20"),
         ("==3.21.*", "", "3.21"),
     ],
@@ -102,16 +103,6 @@ def test_the_python_is_the_one_that_the_project_asks_for(bare, required, pinned,
     pyproject = f"{PROJECT}requires-python = '{required}'"
     files = {"pyproject.toml": pyproject, ".python-version": pinned, "uv.lock": "version = 1"}
     assert environment_for(bare, files).python == python
-
-
-def test_a_release_never_stands_in_for_a_source_that_only_uv_reads(bare, capsys):
-    sources = "[tool.uv.sources]\ntorch = [{index = 'cpu'}]\nkernels = {workspace = true}"
-    bare.write("pyproject.toml", f"{GROUPS}test = ['pytest']\n{sources}")
-    assert main(["init"]) != 0
-    assert "takes kernels from [tool.uv.sources]" in capsys.readouterr().err
-    assert not (bare.root / "sessions").exists()
-    with pytest.raises(UserError, match="give the environment lock="):
-        pip_arguments(EnvironmentSpec("default", groups=("test",)), bare.root)
 
 
 def test_a_group_is_installed_beside_the_checkout(bare):

@@ -8,6 +8,7 @@ from support.made_results import made_result
 from nox_tiers.results.junit import headline
 from nox_tiers.results.terminal import summary
 from nox_tiers.results.terminal.failure_text import error_line
+from nox_tiers.results.verdict import judge
 
 RESULT = made_result(1, failing=[0])
 [ROW] = RESULT.tests
@@ -87,3 +88,11 @@ def test_a_last_error_names_its_suite_if_the_test_ran_in_several():
     passed = replace(failed, suite="other-cell", outcome="passed")
     [line] = summary.last_errors(replace(result, tests=(failed, passed)))
     assert f"{failed.id} ({failed.suite} on {failed.hardware}) - " in line
+
+
+def test_the_verdict_does_not_count_a_file_as_a_test():
+    result = made_result(2, failing=[0, 1])
+    test, other = result.tests
+    file = replace(other, id="tests/test_broken.py", outcome="error")
+    reason = judge(result.runs, [test, file], [], []).reason
+    assert reason == "1 test did not pass, and some tests could not be collected or set up"

@@ -16,7 +16,6 @@ from nox_tiers.cli.init.noxfiles import Noxfile, read_noxfile
 from nox_tiers.cli.init.package import keep_sessions_out
 from nox_tiers.cli.init.requirements import find_requirements
 from nox_tiers.errors import BAD_INPUT, UserError
-from nox_tiers.host.environments.pyproject import read_toml, refuse_sources_of_uv
 from nox_tiers.project.loading import load_project
 from nox_tiers.terminal_text import printable, show
 
@@ -89,8 +88,6 @@ def _init(root: Path, options: argparse.Namespace) -> int:
 def _write_starter(root: Path) -> None:
     noxfile = read_noxfile(root)
     tests, needs = starter.Tests(root), find_requirements(root)
-    if not needs.lock:
-        refuse_sources_of_uv(read_toml(root / "pyproject.toml"), "run `uv lock` first")
     _write(root, starter.modules_for(tests, needs, noxfile), noxfile)
     show(printable(tests.describe()))
     if needs.are_stated:

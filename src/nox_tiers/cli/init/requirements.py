@@ -23,6 +23,8 @@ from nox_tiers.project.specs import EnvironmentSpec
 _FOR_TESTS = ("test", "tests", "testing")
 _FILES = ("*requirements*.txt", "requirements/*.txt", "test*/requirements*.txt")
 _MAIN_FILE = "requirements.txt"
+# The patch version is dropped, since machines differ in it. A "t" is for a free-threaded build.
+_PINNED_PYTHON = re.compile(r"(?:c?python|(pypy))?[-@]?(3\.\d\d)(?:\.\d+)?(t)?")
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,8 @@ def _pinned_python(folders: Sequence[Path]) -> str | None:
     """Return the version in `.python-version`, on which uv and pyenv would run the tests."""
     for file in (folder / ".python-version" for folder in folders):
         lines = lines_of(file.read_bytes()) if file.is_file() else []
-        if lines and (pinned := re.match(r"(?:c?python[-@]?)?(3\.\d\d)", lines[0])):
-            return pinned[1]
+        if lines and (pinned := _PINNED_PYTHON.match(lines[0])):
+            return "".join(pinned.groups(""))
     return None
 
 
@@ -81,8 +83,9 @@ def _least_python(package: Package) -> str | None:
         return None
     if allowed.contains(".".join(map(str, sys.version_info[:3]))):
         return None
-    versions = (f"3.{minor}" for minor in range(10, 30))
-    return next((version for version in versions if allowed.contains(f"{version}.99")), None)
+    releases = (f"3.{minor}.{patch}" for minor in range(10, 30) for patch in range(30))
+    oldest = next(filter(allowed.contains, releases), None)
+    return oldest.rpartition(".")[0] if oldest else None
 
 
 def _find_packages(package: Package, lock: str | None) -> Requirements:

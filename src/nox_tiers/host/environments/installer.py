@@ -106,6 +106,10 @@ class Installer:
             folder = await self._reuse(key, inputs) or await self._create(key, inputs)
             keep_uv_on_path(folder)
         await in_thread(self.store.prune)
+        if not inputs.lock and (
+            self.spec.groups or self.spec.extras or self.root in inputs.projects
+        ):
+            pyproject.refuse_releases_of_sources(self.root, distributions_in(folder))
         return Python(str(folder / "bin" / "python"), virtual=True, build=self.python.build)
 
     @property
@@ -216,7 +220,7 @@ class Installer:
         await tool.create(self.python)
         built, seeded = time.time(), fingerprints_in(folder)
         own_digest = await in_thread(own_wheel.digest)
-        await tool.install_nox_tiers(requires_all=True)  # This is for a project that depends on it.
+        await tool.install_nox_tiers(is_first=True)  # This is for a project that depends on it.
         reads = await self._install_declared(tool, inputs, only_projects=False)
         await tool.install_nox_tiers()  # A requirement may also have replaced it with a release.
         installed = fingerprints_in(folder)

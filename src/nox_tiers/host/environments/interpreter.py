@@ -43,8 +43,8 @@ class Python(NamedTuple):
         if self.virtual:
             # As `activate` does, leave the virtualenv that was active. Otherwise a program that
             # this environment lacks, such as `coverage`, would run tests on that one's Python.
-            outer = set(filter(_is_of_a_virtualenv, os.get_exec_path()))
-            folders = [entry for entry in folders if entry not in outer]
+            if "PATH" not in declared:
+                folders = [entry for entry in folders if not _is_of_a_virtualenv(entry)]
             virtual = {"VIRTUAL_ENV": str(folder.parent), NOX_PYTHON: sys.executable}
         return {**declared, **virtual, "PATH": os.pathsep.join([str(folder), *folders])}
 
@@ -65,10 +65,11 @@ def _is_of_a_virtualenv(folder_on_path: str) -> bool:
 
 def keep_uv_on_path(environment: Path) -> None:
     """Link uv into an environment if it lies in a virtualenv, which scripts will not see."""
-    uv, link = shutil.which("uv"), environment / "bin" / "uv"
-    if uv and _is_of_a_virtualenv(str(Path(uv).parent)) and not link.exists():
-        link.unlink(missing_ok=True)  # It may lead to a virtualenv that is gone.
-        link.symlink_to(Path(uv).absolute())
+    for name in ("uv", "uvx"):
+        program, link = shutil.which(name), environment / "bin" / name
+        if program and _is_of_a_virtualenv(str(Path(program).parent)) and not link.exists():
+            link.unlink(missing_ok=True)  # It may lead to a virtualenv that is gone.
+            link.symlink_to(Path(program).absolute())
 
 
 def inherited() -> dict[str, str]:

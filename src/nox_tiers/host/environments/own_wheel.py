@@ -6,9 +6,11 @@ import base64
 import hashlib
 import re
 import zipfile
+from collections.abc import Container
 from importlib import metadata
 from pathlib import Path
 
+from nox_tiers.host.environments.installed import canonical
 from nox_tiers.usage.tracing.log import STARTER
 
 PACKAGE = Path(__file__).parents[2]
@@ -19,8 +21,17 @@ _NEEDED_BY_TESTS = re.compile(r"(?:pytest[\w-]*|filelock|msgspec|pathspec|psutil
 
 def requirements() -> list[str]:
     """Return what nox-tiers requires in an environment that only runs tests."""
-    required = (line for line in metadata.requires("nox-tiers") or () if "extra ==" not in line)
-    return [line for line in required if _NEEDED_BY_TESTS.match(line)]
+    return [line for line in _all_requirements() if _NEEDED_BY_TESTS.match(line)]
+
+
+def has_all_it_requires(installed: Container[str]) -> bool:
+    """Return whether these packages are enough for all of nox-tiers, and not only to run tests."""
+    names = (re.split(r"[^\w.-]", line)[0] for line in _all_requirements())
+    return all(canonical(name) in installed for name in names)
+
+
+def _all_requirements() -> list[str]:
+    return [line for line in metadata.requires("nox-tiers") or () if "extra ==" not in line]
 
 
 def contents() -> dict[str, bytes]:
@@ -48,15 +59,18 @@ def write(folder: Path, *, requires_all: bool) -> Path:
     """Write the wheel into a folder, and return its path.
 
     With `requires_all`, a project that depends on nox-tiers gets all that it would get from a
-    release. Without, the wheel requires only `requirements()`, so that `pip check` is content.
+    release. Without, the wheel requires only `requirements()`, so that `pip check` passes, and it
+    has no command `nox-tiers`, which could not run.
     """
     files = contents()
     version = metadata.version("nox-tiers")
+    info = f"nox_tiers-{version}.dist-info"
     if not requires_all:
         lines = ["Metadata-Version: 2.1", "Name: nox-tiers", f"Version: {version}"]
         lines += [f"Requires-Dist: {requirement}" for requirement in requirements()]
-        files[f"nox_tiers-{version}.dist-info/METADATA"] = "\n".join([*lines, ""]).encode()
-    record = f"nox_tiers-{version}.dist-info/RECORD"
+        files[f"{info}/METADATA"] = "\n".join([*lines, ""]).encode()
+        files[f"{info}/entry_points.txt"] = b"[pytest11]\nnox_tiers = nox_tiers.plugin.entry\n"
+    record = f"{info}/RECORD"
     lines = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
     files[record] = "".join([*lines, f"{record},,\n"]).encode()
     path = folder / f"nox_tiers-{version}-py3-none-any.whl"

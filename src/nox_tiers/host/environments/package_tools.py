@@ -56,7 +56,8 @@ class Pip:
         argv = virtualenv_command(python, self._folder)
         await self._run(InstallCommand(argv, self._log, "Check its python=."))
 
-    async def install_nox_tiers(self, *, requires_all: bool = False) -> None:
+    async def install_nox_tiers(self, *, is_first: bool = False) -> None:
+        requires_all = is_first or own_wheel.has_all_it_requires(versions_in(self._folder))
         wheel = await in_thread(partial(own_wheel.write, self._folder, requires_all=requires_all))
         await self._pip("install", "--no-deps", "--force-reinstall", str(wheel))
 

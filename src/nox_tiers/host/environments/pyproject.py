@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nox_tiers.errors import UserError
-from nox_tiers.host.environments.installed import canonical
+from nox_tiers.host.environments.installed import Distribution, canonical
 from nox_tiers.project.pytest_settings import tomllib  # type: ignore[attr-defined]
 from nox_tiers.project.specs import EnvironmentSpec
 from nox_tiers.wording import suggest
@@ -59,9 +59,6 @@ def arguments_for(spec: EnvironmentSpec, root: Path, *, editable: bool) -> list[
 
     document = read_toml(root / "pyproject.toml")
     check_groups_and_extras(spec, document)
-    # With install=, the user may have told pip where to find those packages.
-    if not spec.install:
-        refuse_sources_of_uv(document, 'run `uv lock`, and give the environment lock="uv.lock"')
     try:
         requirements = list(resolve(table(document, "dependency-groups"), *spec.groups))
     except (ValueError, LookupError, TypeError) as error:
@@ -77,15 +74,18 @@ def arguments_for(spec: EnvironmentSpec, root: Path, *, editable: bool) -> list[
     return list(_without_itself(wanted, described, set()))
 
 
-def refuse_sources_of_uv(document: dict[str, Any], remedy: str) -> None:
-    """Refuse a project for which pip would install a release in place of the code that uv takes."""
-    for name, sources in table(document, "tool", "uv", "sources").items():
-        for source in sources if isinstance(sources, list) else [sources]:
-            if isinstance(source, dict) and source.keys() & {"workspace", "path", "git", "url"}:
-                raise UserError(
-                    f"pyproject.toml takes {name} from [tool.uv.sources], which pip does not read, "
-                    f"so a release of it would be tested; {remedy}"
-                )
+def refuse_releases_of_sources(root: Path, installed: Iterable[Distribution]) -> None:
+    """Raise if pip has installed a release of a package that uv would take from somewhere else."""
+    releases = {package.name for package in installed if not package.origin}
+    for name, listed in table(read_toml(root / "pyproject.toml"), "tool", "uv", "sources").items():
+        sources = listed if isinstance(listed, list) else [listed]
+        kinds = {kind for source in sources if isinstance(source, dict) for kind in source}
+        if canonical(name) in releases and kinds & {"workspace", "path", "git", "url"}:
+            raise UserError(
+                f"pyproject.toml takes {name} from [tool.uv.sources], which pip does not read, so "
+                'a release of it would be tested; run `uv lock` and use lock="uv.lock", or name '
+                "that source in install="
+            )
 
 
 def _is_package(document: dict[str, Any], root: Path) -> bool:

@@ -77,8 +77,8 @@ class Installs:
         try:
             ready = self._pythons[spec.name] = await installer.make_ready()
             await in_thread(partial(refuse_shared_modules, dict(self._pythons)))
-            scripts = [(suite.setup, suite.commands) for suite in suites]
-            if any(other != scripts[0] for other in scripts):
+            scripts = [(suite.setup, suite.commands, suite.env, suite.cwd) for suite in suites]
+            if has_scripts and any(other != scripts[0] for other in scripts):
                 self._packages_at_start[spec] = self._packages_in(spec)
             return ready
         except OSError as error:
@@ -101,7 +101,7 @@ class Installs:
             )
 
     def _suites_in(self, spec: EnvironmentSpec) -> list[SuiteSpec]:
-        return [job.suite for job in self._plan.jobs if job.environment == spec]
+        return [job.suite for job in self._plan.available_jobs if job.environment == spec]
 
     def _packages_in(self, spec: EnvironmentSpec) -> dict[str, str]:
         folder = Path(self._pythons[spec.name].executable).parents[1]
@@ -118,13 +118,13 @@ class Installs:
         """
         for spec, before in self._packages_at_start.items():
             if changed := {name for name, _ in before.items() ^ self._packages_in(spec).items()}:
-                suites = self._suites_in(spec)
-                suspects = {suite.name for suite in suites if suite.setup or suite.commands}
+                suites = tuple(dict.fromkeys(suite.name for suite in self._suites_in(spec)))
                 yield Fault(
-                    f"a script of {' or '.join(sorted(suspects))} installed or removed "
-                    f"{listing(sorted(changed), most=3)} in the environment {spec.name}, which "
-                    "other suites were using; declare those packages in the Environment, or give "
-                    "that suite an Environment of its own"
+                    f"packages ({listing(sorted(changed), most=3)}) were installed or removed in "
+                    f"the environment {spec.name}, while several suites used it "
+                    f"({listing(suites, most=5)}); declare them in the Environment, or give the "
+                    "suite that calls pip an Environment of its own",
+                    suites=suites,
                 )
 
     def close(self) -> None:
