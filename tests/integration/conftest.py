@@ -1,4 +1,5 @@
 import pytest
+from support.mock_hub import MockHub
 from support.projects import Project
 
 
@@ -7,3 +8,10 @@ def project(tmp_path):
     made = Project(tmp_path)
     yield made
     made.close()
+
+
+@pytest.fixture
+def hub(project):
+    with MockHub() as made:
+        project.env |= made.env(project.scratch)
+        yield made

@@ -20,6 +20,17 @@ def write(project, name, text):
     return project.write(name, _IMPORTS + textwrap.dedent(text))
 
 
+def ledger_fixture(scope):
+    """The source of a fixture whose teardown fails if any test has left an entry in it."""
+    return textwrap.dedent(f"""
+        @pytest.fixture(scope="{scope}")
+        def ledger():
+            entries = []
+            yield entries
+            assert not entries, "the ledger is not empty"
+        """)
+
+
 def _folder(project):
     folder = project.scratch / "notes"
     folder.mkdir(exist_ok=True)

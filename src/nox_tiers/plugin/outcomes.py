@@ -39,7 +39,7 @@ class Outcomes:
         self._on_rerun = on_rerun
         self._paused = 0.0
         self._in_fixture = False
-        self._tests_finished = 0
+        self._has_finished_a_test = False
         # These fixtures outlive a test, are set up now, and have a teardown that might fail.
         self._to_tear_down: set[pytest.FixtureDef[object]] = set()
         self.begin()
@@ -132,12 +132,12 @@ class Outcomes:
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[object]) -> None:
         self._to_tear_down.discard(fixturedef)
-        if fixturedef.scope != "function" and self._tests_finished:
+        if fixturedef.scope != "function" and self._has_finished_a_test:
             self._ended_shared_fixture = True
 
     def finish(self) -> Finished:
         """Return the message that tells nox how the test ended."""
-        self._tests_finished += 1
+        self._has_finished_a_test = True
         seconds = (self._ended or self._now()) - self._began
         outcome, message = self._outcome()
         attempts = max(1, self._attempts)

@@ -18,7 +18,7 @@ from nox_tiers.results.result import Row
 from nox_tiers.usage.choice import Choice, reasons_to_run
 
 
-class Finished(NamedTuple):
+class IncludedPart(NamedTuple):
     """What a part of an included suite did with its tests."""
 
     share: Share
@@ -33,7 +33,7 @@ def settings_of(job: Job, part: Part) -> object:
 
 def skipped_by_included(
     fallbacks: Sequence[RoutedTest],
-    included: Sequence[Finished],
+    included: Sequence[IncludedPart],
     manifest: Manifest,
     choice: Choice | None,
 ) -> list[RoutedTest]:
@@ -44,13 +44,11 @@ def skipped_by_included(
     """
     outcomes: dict[str, set[Outcome]] = {}
     skipped_when_recorded = set()
+    # If the including part has a record of a test, it has had to run that test before.
+    ran_here_before = set(choice.runs if choice else ())
     for share, rows, their_choice in included:
         left_out = set(share.by_usage.held if share.by_usage else ())
-        # If the including part has a record of a test, it has had to run that test before.
-        skipping = {
-            *(their_choice.skipped if their_choice else ()),
-            *(choice.runs if choice else ()),
-        }
+        skipping = ran_here_before.union(their_choice.skipped if their_choice else ())
         for test, *_ in (*share.routing.runnable, *share.routing.fallbacks):
             if test.id in rows:
                 outcomes.setdefault(test.identity, set()).add(rows[test.id].outcome)

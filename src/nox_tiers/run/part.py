@@ -16,12 +16,13 @@ from nox_tiers.plan.routing import RoutedTest
 from nox_tiers.plan.selecting import Router, Share, share_of
 from nox_tiers.results.conditions import installed_change
 from nox_tiers.results.result import Fault, Selected
+from nox_tiers.results.resuming import NOT_CARRIED
 from nox_tiers.run.collection import PartCollection
 from nox_tiers.run.commands import PartEnded
 from nox_tiers.run.controller import ControllerProcess
 from nox_tiers.run.dispatch import Dispatch
 from nox_tiers.run.early_start import collect_beside_workers
-from nox_tiers.run.fallbacks import Finished, settings_of, skipped_by_included
+from nox_tiers.run.fallbacks import IncludedPart, settings_of, skipped_by_included
 from nox_tiers.run.messages import Finish
 from nox_tiers.run.models import PartModels
 from nox_tiers.run.progress import Verbosity
@@ -188,12 +189,12 @@ class PartRun:
         """Under --resume, copy the rows of tests that passed before, and run only the rest."""
         plan, key = self._shared.plan, self.scoreboard.key
         if change := installed_change(plan.carried_installed[key], manifest.installed):
-            self._shared.out.note(f"{self.job.key}: no pass is carried forward, since {change}")
+            self._shared.out.note(f"{self.job.key}: {NOT_CARRIED}, since {change}")
             self.has_other_conditions = True
             return
         if judge := manifest.may_fail_session:
             self._shared.out.note(
-                f"{self.job.key}: no pass is carried forward, since {judge} may fail the session "
+                f"{self.job.key}: {NOT_CARRIED}, since {judge} may fail the session "
                 "for what its tests do together"
             )
             return
@@ -219,14 +220,14 @@ class PartRun:
     def _run_fallbacks(self, manifest: Manifest) -> Steps[None]:
         """Run the tests that an included suite has skipped, if that suite has other settings."""
         plan, dispatch, fallbacks = self._shared.plan, self.dispatch, self.share.routing.fallbacks
-        ours = settings_of(self.job, self.part)
         if not fallbacks or plan.replay or plan.request.collect_only:
             return
+        ours = settings_of(self.job, self.part)
         if all(settings_of(other.job, other.part) == ours for other in self._included):
             return
         yield lambda: dispatch.stopped or all(other.has_all_rows for other in self._included)
         included = [
-            Finished(other.share, other.scoreboard.rows, plan.choices.get(other.scoreboard.key))
+            IncludedPart(other.share, other.scoreboard.rows, plan.choices.get(other.scoreboard.key))
             for other in self._included
         ]
         choice = plan.choices.get(self.scoreboard.key)

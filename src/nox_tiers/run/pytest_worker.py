@@ -236,11 +236,11 @@ class PytestWorker(WorkerProcess):
             case m.RanksEnded():
                 self.end(End("interrupt"))
             case m.TornDown(error, last):
-                # After a timeout, the test's own row says what went wrong, and may be tried again.
-                if error and not self.timed_out:
-                    self._teardown_failed("error", error)
-                elif not error:
+                if not error:
                     self.dispatch.scoreboard.record_teardown(self.name, self._test_ids)
+                # After a timeout, the test's own row says what went wrong, and may be tried again.
+                elif not self.timed_out:
+                    self._teardown_failed("error", error)
                 if last:
                     self.can_change_outcomes = False
                     self._enter("finishing")

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.mock_hub import MockHub
 from support.projects import Project
 
 from nox_tiers.host.environments.pythons import why_missing
@@ -40,12 +39,6 @@ def test_a(record_property, model):
 
 def by_suite(run, field):
     return {row["suite"]: row[field] for row in run.rows}
-
-
-@pytest.fixture
-def hub():
-    with MockHub() as made:
-        yield made
 
 
 def test_each_cell_runs_on_its_own_python_and_a_second_checkout_reuses_them(project, hub, tmp_path):

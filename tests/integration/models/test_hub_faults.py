@@ -4,7 +4,6 @@ import re
 import signal
 
 import pytest
-from support.mock_hub import MockHub
 from support.mock_xet import MockXet
 from support.probing import assert_red, write
 from support.projects import wait_until
@@ -23,13 +22,11 @@ BUSY_TESTS = """
 
 
 @pytest.fixture
-def hub(project):
-    with MockHub() as hub:
-        hub.add("org/tiny")
-        project.env |= hub.env(project.scratch)
-        project.declare('l2 = Tier("l2")\ntiny = Model("org/tiny")')
-        write(project, "tests/test_a.py", TESTS)
-        yield hub
+def hub(project, hub):
+    hub.add("org/tiny")
+    project.declare('l2 = Tier("l2")\ntiny = Model("org/tiny")')
+    write(project, "tests/test_a.py", TESTS)
+    return hub
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support.mock_hub import FILES, MockHub
+from support.mock_hub import FILES
 from support.projects import wait_until
 from support.witness import Witness, assert_passed, assert_refused
 
@@ -21,13 +21,6 @@ made = Model("made", build=build)
 @pytest.fixture
 def witness(project):
     return Witness(project)
-
-
-@pytest.fixture
-def hub(project):
-    with MockHub() as made:
-        project.env |= made.env(project.scratch)
-        yield made
 
 
 def test_two_runs_at_once_fetch_each_file_once_and_build_once(project, witness, hub):

@@ -1,5 +1,6 @@
 """Only a failure whose own words show that sharing caused it gets an attempt that is free."""
 
+from support.probing import ledger_fixture
 from support.shared_runs import in_shared_run
 
 SHARED_ENV = {"NOX_TIERS_DEVICES": "1xH100:80GiB"}
@@ -50,12 +51,7 @@ def test_a_test_or_a_server_that_ran_out_of_shared_memory_is_tried_again(suite):
     assert suite.outcomes == {"test_server": "flaky", "Case::test_unittest": "flaky"}
 
 
-BROKEN_FIXTURE = """
-@pytest.fixture(scope="module")
-def ledger():
-    entries = []
-    yield entries
-    assert not entries, "the ledger is not empty"
+SHARE_A_LEDGER = """
 @pytest.mark.xdist_group("ledger")
 def test_dirties(ledger): ledger.append(1)
 @pytest.mark.xdist_group("ledger")
@@ -64,7 +60,7 @@ def test_last(ledger):
 """
 
 
-@in_shared_run({"test_a.py": TOP + BROKEN_FIXTURE})
+@in_shared_run({"test_a.py": TOP + ledger_fixture("module") + SHARE_A_LEDGER})
 def test_a_further_attempt_does_not_hide_what_earlier_tests_did_to_a_fixture(suite):
     assert not suite.passed
     assert "the ledger is not empty" in suite.row("test_last")["message"]

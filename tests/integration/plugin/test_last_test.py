@@ -6,6 +6,7 @@ import sys
 from contextlib import closing
 
 import pytest
+from support.probing import ledger_fixture, write
 
 from nox_tiers.host.processes.link import Link, link_pair
 from nox_tiers.run import messages as m
@@ -106,16 +107,11 @@ def test_no_excuse_covers_a_module_fixture_that_pytest_would_have_kept(project):
         all = Suite("all", paths=["tests"], hardware=["h100"])
         """
     )
+    write(project, "conftest.py", ledger_fixture("module"))
     project.write(
         "tests/test_a.py",
         """
         import pytest
-
-        @pytest.fixture(scope="module")
-        def ledger():
-            entries = []
-            yield entries
-            assert not entries, "the ledger is not empty"
 
         @pytest.mark.devices(1)
         def test_dirties(ledger): ledger.append(1)

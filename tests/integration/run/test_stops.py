@@ -8,7 +8,16 @@ import sys
 import time
 
 import pytest
-from support.probing import assert_green, assert_red, junit_cases, note, notes, wait_for, write
+from support.probing import (
+    assert_green,
+    assert_red,
+    junit_cases,
+    ledger_fixture,
+    note,
+    notes,
+    wait_for,
+    write,
+)
 from support.projects import PATIENCE, Running, wait_until
 
 
@@ -176,17 +185,7 @@ def test_resume_carries_a_pass_only_if_the_teardown_after_it_has_passed(
     project, number, entries, runs_again
 ):
     project.declare('l2 = Tier("l2")')
-    write(
-        project,
-        "conftest.py",
-        """
-        @pytest.fixture(scope="session")
-        def ledger():
-            entries = []
-            yield entries
-            assert not entries, "the ledger is not empty"
-        """,
-    )
+    write(project, "conftest.py", ledger_fixture("session"))
     write(project, "tests/test_a.py", f"def test_writes(ledger): ledger += [1] * {entries}")
     waits = 'def test_waits(ledger):\n    note("waits")\n    notes("mended") or time.sleep(600)'
     write(project, "tests/test_b.py", waits)

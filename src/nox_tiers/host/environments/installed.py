@@ -55,7 +55,7 @@ def installed_in(python: Python, search_path: str, root: Path, cwd: Path) -> Ins
     """
     folders = [cwd / entry for entry in search_path.split(os.pathsep) if entry]
     if python.virtual:
-        folders += Path(python.executable).parents[1].glob("lib/*/site-packages")
+        folders += python.prefix.glob("lib/*/site-packages")
     else:
         folders += [Path(entry) for entry in sys.path if entry.endswith("-packages")]
     installed = _distributions_under(folders)

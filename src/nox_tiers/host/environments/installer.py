@@ -306,7 +306,7 @@ class Installer:
 def refuse_shared_modules(environments: Mapping[str, Python]) -> None:
     """Raise if a build has replaced what one of these environments compiled into the checkout."""
     for name, python in environments.items():
-        stamp = _stamp_in(Path(python.executable).parents[1]) if python.virtual else None
+        stamp = _stamp_in(python.prefix) if python.virtual else None
         for reads in (stamp and stamp.reads) or ():
             if module := reads.replaced_module():
                 raise UserError(

@@ -35,6 +35,11 @@ class Python(NamedTuple):
         """The implementation and its version, such as "cpython 3.12.1"."""
         return " ".join(self.build.split()[:2])
 
+    @property
+    def prefix(self) -> Path:
+        """The folder that has its bin/, which for a virtual one is the environment's own."""
+        return Path(self.executable).parent.parent
+
     def variables(self, declared: Mapping[str, str]) -> dict[str, str]:
         """Return the `declared` variables, with those added that activate this Python."""
         folder = Path(self.executable).parent
@@ -45,7 +50,7 @@ class Python(NamedTuple):
             # this environment lacks, such as `coverage`, would run tests on that one's Python.
             if "PATH" not in declared:
                 folders = [entry for entry in folders if not _is_of_a_virtualenv(entry)]
-            virtual = {"VIRTUAL_ENV": str(folder.parent), NOX_PYTHON: sys.executable}
+            virtual = {"VIRTUAL_ENV": str(self.prefix), NOX_PYTHON: sys.executable}
         return {**declared, **virtual, "PATH": os.pathsep.join([str(folder), *folders])}
 
     def for_uv(self) -> dict[str, str]:
@@ -55,7 +60,7 @@ class Python(NamedTuple):
         """
         if not self.virtual:
             return {}
-        folder = str(Path(self.executable).parents[1])
+        folder = str(self.prefix)
         return {"UV_PROJECT_ENVIRONMENT": folder, "UV_PYTHON": self.executable, "UV_NO_SYNC": "1"}
 
 

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nox_tiers.errors import MachineFault, UserError
@@ -79,7 +78,7 @@ class Installs:
             await in_thread(partial(refuse_shared_modules, dict(self._pythons)))
             scripts = [(suite.setup, suite.commands, suite.env, suite.cwd) for suite in suites]
             if has_scripts and any(other != scripts[0] for other in scripts):
-                self._packages_at_start[spec] = self._packages_in(spec)
+                self._packages_at_start[spec] = await in_thread(partial(self._packages_in, spec))
             return ready
         except OSError as error:
             raise MachineFault(
@@ -104,11 +103,10 @@ class Installs:
         return [job.suite for job in self._plan.available_jobs if job.environment == spec]
 
     def _packages_in(self, spec: EnvironmentSpec) -> dict[str, str]:
-        folder = Path(self._pythons[spec.name].executable).parents[1]
         # An editable project is left out, since another run of this checkout may build it again.
         return {
             package.name: "" if package.is_editable else package.fingerprint
-            for package in distributions_in(folder)
+            for package in distributions_in(self._pythons[spec.name].prefix)
         }
 
     def changed_by_scripts(self) -> Iterator[Fault]:
